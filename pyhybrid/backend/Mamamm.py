@@ -1,0 +1,5 @@
+"""The names of `pygho.backend.Mamamm`."""
+
+from pyhybrid import batched_tensordot, broadcast_denseshape, mamamm
+
+__all__ = ["batched_tensordot", "broadcast_denseshape", "mamamm"]

@@ -1,0 +1,109 @@
+"""Caches whose entries die with the objects they describe, by reference counting alone."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def lasting(build: Callable[..., T], *arguments: Any) -> T:
+    """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
+    if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active():
+        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+            return build(*arguments)
+    return build(*arguments)
+
+
+def memoized(function: F) -> F:
+    """Cache a pure function of hashable arguments. A tracer sees the function itself."""
+    cached = functools.lru_cache(maxsize=4096)(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return function(*arguments) if torch.compiler.is_compiling() else cached(*arguments)
+
+    return call  # type: ignore[return-value]
+
+
+class Cache:
+    """A mapping whose keys may name partner objects. An entry goes when one of its partners does.
+
+    A value must not refer to its partners or to the cache's owner, or they would never be freed.
+    """
+
+    __slots__ = ("__weakref__", "entries")
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, tuple[Any, list[weakref.ref[Any]]]] = {}
+
+    def get(self, key: Hashable, build: Callable[[], T], *partners: object) -> T:
+        """Return the value for `key` and these very partners, building it on first need."""
+        key = (key, *map(id, partners))
+        entry = self.entries.get(key)
+        if entry is None:
+            entry = self.entries.setdefault(key, (lasting(build), self.watch(key, *partners)))
+        return entry[0]
+
+    def watch(self, key: Hashable, *partners: object) -> list[weakref.ref[Any]]:
+        """Return weak references that drop the entry under `key` when a partner dies."""
+        forget = functools.partial(_forget, weakref.ref(self), key)
+        return [weakref.ref(partner, forget) for partner in partners if partner is not None]
+
+
+def _forget(owner: weakref.ref[Cache], key: Hashable, _: object) -> None:
+    cache = owner()
+    if cache is not None:
+        cache.entries.pop(key, None)
+
+
+_BY_TENSOR = Cache()
+
+
+def from_tensor(source: Tensor, key: Hashable, build: Callable[[Tensor], T]) -> T:
+    """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged."""
+    while torch._C._functorch.is_gradtrackingtensor(source):
+        source = torch._C._functorch.get_unwrapped(source)
+    key = (key, id(source))
+    entry = _BY_TENSOR.entries.get(key)
+    if entry is not None:
+        copy, version, value = entry[0]
+        if unchanged(source, copy, version):
+            return value
+    copy = lasting(_copy, source)
+    value = lasting(build, copy)
+    _BY_TENSOR.entries[key] = ((copy, version_of(source), value), _BY_TENSOR.watch(key, source))
+    return value
+
+
+def _copy(source: Tensor) -> Tensor:
+    return source.clone(memory_format=torch.contiguous_format)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Return the count of in-place writes, which tensors made under `inference_mode` don't keep."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def unchanged(source: Tensor, copy: Tensor, version: int | None) -> bool:
+    """Tell whether `source` still holds what `copy` does.
+
+    On the CPU the contents are compared, since writes through NumPy or `.data` leave no other trace.
+    Elsewhere that would stall the device, so the version counter decides where there is one.
+    """
+    if source.shape != copy.shape or source.dtype is not copy.dtype or source.device != copy.device:
+        return False
+    if source.is_cpu or version is None:
+        return lasting(_equal, source, copy)
+    return source._version == version
+
+
+def _equal(source: Tensor, copy: Tensor) -> bool:
+    if source.is_cpu and source.numel() > 2048:
+        return bool((source.numpy() == copy.numpy()).all())  # vectorised, unlike torch.equal
+    return torch.equal(source, copy)

@@ -1,0 +1,139 @@
+"""Validation of arguments, and the wording of the errors."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+Dims = int | Iterable[int] | None
+
+REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any")
+_ALIASES = {"add": "sum", "prod": "mul", "amax": "max", "amin": "min"}
+_LARGEST_SIZE = 2**63 - 1
+
+
+class InputError(ValueError, AssertionError):
+    """An argument has a bad value, shape or type. No kernel has run on it."""
+
+
+def reduction(name: str, argument: str) -> str:
+    """Return the canonical name of a reduction."""
+    if name in REDUCTIONS:
+        return name
+    if isinstance(name, str) and name in _ALIASES:
+        return _ALIASES[name]
+    raise InputError(f"{argument} is {name!r}; use one of {', '.join(REDUCTIONS)}")
+
+
+def instance(value: Any, kind: type[T], argument: str) -> T:
+    """Return `value` if it is a `kind`."""
+    if not isinstance(value, kind):
+        raise InputError(f"{argument} must be a {kind.__name__}, got a {type(value).__name__}")
+    return value
+
+
+def integer(value: Any, argument: str) -> int:
+    """Return a Python int for anything that can serve as an index."""
+    if isinstance(value, bool):
+        raise InputError(f"{argument} must be an integer, got {value}")
+    if isinstance(value, int | torch.SymInt):
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"{argument} must be an integer, got {value!r}") from None
+
+
+def size(value: Any, argument: str) -> int:
+    """Return the length of an axis."""
+    length = integer(value, argument)
+    if not 0 <= length <= _LARGEST_SIZE:
+        raise InputError(f"{argument} is {length}; a size must lie between 0 and 2**63 - 1")
+    return length
+
+
+def sizes(values: Any, argument: str) -> tuple[int, ...]:
+    """Return a shape as a tuple."""
+    if not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"{argument} must be a sequence of sizes, got {values!r}")
+    return tuple(size(value, f"a size in {argument}") for value in values)
+
+
+def dim(value: Any, ndim: int, argument: str, structural: int | None = None) -> int:
+    """Return a dim counted from the front. With `structural`, it must be among that many leading dims."""
+    given = integer(value, argument)
+    if not -ndim <= given < ndim:
+        valid = f"use {-ndim} to {ndim - 1}" if ndim else "it has none to choose from"
+        raise InputError(f"{argument} is {given}, out of range for a tensor with {ndim} dims; {valid}")
+    position = given % ndim
+    if structural is not None and position >= structural:
+        raise InputError(
+            f"{argument} is {given}, which is a dense dim; choose one of the first {structural} dims "
+            "(negative dims count from the end of the whole shape)"
+        )
+    return position
+
+
+def dims(values: Any, ndim: int, argument: str, structural: int | None = None) -> tuple[int, ...]:
+    """Return one dim or several as a tuple without repeats, in the order given."""
+    if isinstance(values, int) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        return (dim(values, ndim, argument, structural),)
+    positions = tuple(dim(value, ndim, argument, structural) for value in values)
+    if len(set(positions)) != len(positions):
+        raise InputError(f"{argument} is {list(positions)}, which repeats a dim; name each once")
+    return positions
+
+
+def either(dims: Dims, dim: Dims) -> Dims:
+    """Merge the keywords `dims` and `dim`."""
+    if dims is not None and dim is not None:
+        raise InputError(f"got both dims={dims} and dim={dim}; they mean the same, so pass one")
+    return dim if dims is None else dims
+
+
+def tensor(value: Any, argument: str) -> Tensor:
+    """Return a strided tensor for a tensor, a NumPy array or nested lists."""
+    if not isinstance(value, Tensor):
+        try:
+            # torch refuses negative strides, and shares memory with any other array.
+            return torch.as_tensor(value.copy() if hasattr(value, "strides") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"{argument} must be a tensor, an array or nested lists of numbers, "
+                f"got a {type(value).__name__} ({error})"
+            ) from None
+    if value.layout is not torch.strided:
+        raise InputError(
+            f"{argument} has layout {value.layout}; call .to_dense() on it, "
+            "or convert it with SparseTensor.from_torch_sparse_coo"
+        )
+    return value
+
+
+def indices(value: Any, argument: str, layout: tuple[str, ...]) -> Tensor:
+    """Return an integer tensor with one dim for each name in `layout`."""
+    index = tensor(value, argument)
+    if index.is_floating_point() or index.is_complex() or index.dtype is torch.bool:
+        if index.numel():
+            raise InputError(f"{argument} has dtype {index.dtype}; pass integers, for example with .long()")
+        index = index.long()
+    if index.ndim != len(layout):
+        raise InputError(f"{argument} has shape {list(index.shape)}; it must be [{', '.join(layout)}]")
+    return index
+
+
+def in_range(low: int, high: int, length: int, argument: str, axis: str) -> None:
+    """Check that indices whose extremes are `low` and `high` fit an axis."""
+    if low < 0:
+        raise InputError(f"{argument} holds {low} for {axis}; indices count from 0 and cannot be negative")
+    if high >= length:
+        raise InputError(f"{argument} holds {high}, out of range for {axis}, of size {length}; it must be smaller")
+
+
+def same_device(first: torch.device, second: torch.device, names: str) -> None:
+    """Check that two things live on one device."""
+    if first != second:
+        raise InputError(f"{names} are on different devices, {first} and {second}; move one with .to(device)")

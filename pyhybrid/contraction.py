@@ -1,0 +1,193 @@
+"""The general product of two sparse, masked or plain operands."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks, derive, memory
+from pyhybrid.aggregate import aggregate, promoted
+from pyhybrid.base import HybridTensor
+from pyhybrid.broadcast import with_dense_dims
+from pyhybrid.cache import memoized
+from pyhybrid.checks import InputError
+from pyhybrid.equation import parse, result_shape
+from pyhybrid.masked import MaskedTensor, diagonal
+from pyhybrid.pattern import AnyStructure, Full, Pattern
+from pyhybrid.plan import Plan
+from pyhybrid.planner import roles_of
+from pyhybrid.sparse import SparseTensor
+
+Operand = SparseTensor | MaskedTensor | Tensor
+Product = Callable[[Tensor, Tensor], Tensor] | None
+
+
+def contract(
+    equation: str, a: Operand, b: Operand, *, onto: Operand | None = None, aggr: str = "sum", product: Product = None
+) -> Any:
+    """Multiply the entries of `a` and `b` that agree on their labels, and reduce over the labels not in the result.
+
+    Args:
+        equation: As in `einsum`, naming the sparse or masked dims, or a plain tensor's leading dims.
+            A leading `...` stands for batch dims. The dims after the named ones broadcast.
+        a: The first operand.
+        b: The second operand.
+        onto: The result gets the kind and the entries of this tensor, and nothing else is computed.
+            Without it, the result is sparse if both operands are, masked if one is, and otherwise plain.
+        aggr: `"sum"`, `"mean"`, `"max"`, `"min"`, `"mul"` or `"any"`.
+        product: A function to use in place of `*`. It gets one row of each operand for every term,
+            so unlike `*` it takes memory in proportion to them.
+
+    >>> A = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0])
+    >>> contract("ij,j->i", A, torch.tensor([10.0, 1.0]), aggr="max")
+    tensor([10.,  3.])
+    >>> contract("ik,kj->ij", A, A, onto=A).values
+    tensor([1., 8., 9.])
+    >>> contract("i,j->ij", torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0]), onto=A).values
+    tensor([3., 4., 8.])
+    """
+    checks.instance(equation, str, "equation")
+    if product is not None and not callable(product):
+        raise InputError(f"product must be None or a function of two tensors, got {product!r}")
+    shapes, plain = [], []
+    for name, operand in (("onto", onto), ("a", a), ("b", b)):
+        if isinstance(operand, HybridTensor):
+            shapes.append(operand._structure.shape)
+        elif isinstance(operand, Tensor):
+            shapes.append(tuple(checks.tensor(operand, name).shape))
+        elif operand is None and name == "onto":
+            shapes.append(None)
+        else:
+            raise InputError(
+                f"{name} must be a SparseTensor, a MaskedTensor or a Tensor, got a {type(operand).__name__}"
+            )
+        plain.append(isinstance(operand, Tensor))
+    return multiply(parse(equation, tuple(shapes), tuple(plain)), a, b, onto, aggr, product, ("onto", "a", "b"))
+
+
+def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Product, names: tuple[str, str, str]) -> Any:
+    """Do the work of `contract` for a parsed equation. Errors call `(onto, a, b)` by `names`."""
+    reduction = checks.reduction(aggr, "aggr")
+    out, left, right = roles_of(equation)
+    target = None if onto is None else _structure(onto, out)
+    operands = [_structure(a, left), _structure(b, right)]
+    shape = result_shape(equation, names, (target and target.shape, operands[0].shape, operands[1].shape))
+
+    kinds = (type(target), type(operands[0]), type(operands[1]))
+    simpler = _simplified(equation, kinds, reduction if product is None else None)
+    summed, restore = 0, None
+    if simpler is not None:
+        equation, views, summed, restore = simpler
+        out, left, right = roles_of(equation)
+        dense = max(_dense_dim(a, operands[0]), _dense_dim(b, operands[1]))
+        a, b = _viewed(a, *views[0], dense, summed), _viewed(b, *views[1], dense, summed)
+        operands = [_structure(a, left), _structure(b, right)]
+        if restore is not None:
+            shape, target = tuple([shape[dim] for dim in restore[: len(out)]]), None
+
+    template = onto
+    if target is not None:
+        plan = derive.plan_onto(equation, target, *operands)
+    elif isinstance(operands[0], Pattern) and isinstance(operands[1], Pattern):
+        template, (target, plan) = a, derive.sparse_result(equation, operands[0], operands[1])
+    elif isinstance(a, MaskedTensor) or isinstance(b, MaskedTensor):
+        template = a if isinstance(a, MaskedTensor) else b
+        target, plan = derive.masked_result(equation, shape, *operands)
+    else:
+        plan = derive.plan_onto(equation, Full(shape, operands[0].device), *operands)
+
+    x, y = a if isinstance(a, Tensor) else a._values, b if isinstance(b, Tensor) else b._values
+    if product is None:
+        # A sum of booleans counts them, as in torch.
+        widen = promoted(x, y) is torch.bool and (summed > 0 or any(label not in out for label in left + right))
+        values = aggregate(plan, x, y, reduction, widen, summed)
+    else:
+        terms = derive.terms_of(plan)
+        messages = product(rows_of(terms, 1, x, plan), rows_of(terms, 2, y, plan))
+        values = reduce_messages(terms, messages, reduction, "product")
+        values = values.view(plan.shapes[0] + values.shape[1:])
+    if restore is not None:
+        values = values.movedim(list(range(len(restore))), list(restore))
+    if isinstance(template, HybridTensor):
+        return template._result(target, values, zeroed=reduction != "mul" and product is None)
+    return values
+
+
+def _structure(operand: Operand, labels: str) -> AnyStructure:
+    if isinstance(operand, Tensor):
+        return Full(tuple(operand.shape[: len(labels)]), operand.device)
+    return operand._structure
+
+
+def _dense_dim(operand: Operand, structure: AnyStructure) -> int:
+    return operand.ndim - len(structure.shape)
+
+
+View = tuple[str, str, str]
+
+
+@memoized
+def _simplified(
+    equation: str, kinds: tuple[type, type, type], reduction: str | None
+) -> tuple[str, list[View], int, tuple[int, ...] | None] | None:
+    """Rewrite an equation for the kernels, or return None if it suits them.
+
+    Masked and plain operands lose their repeated labels. In a product with something sparse, the
+    labels that only plain tensors have become dense dims, which cost no terms and are vectorised.
+    Returns the equation, each operand's view, the count of dense dims to sum, and the places of the result's dims.
+    """
+    out, *operands = roles_of(equation)
+    distinct = [
+        labels if kind is Pattern else "".join(dict.fromkeys(labels))
+        for labels, kind in zip(operands, kinds[1:], strict=True)
+    ]
+    moved, summed, restore = "", 0, None
+    if reduction is not None and kinds[1:] == (Full, Full) and kinds[0] is Pattern and reduction == "sum":
+        moved = "".join([label for label in distinct[0] if label in distinct[1] and label not in out])
+        summed = len(moved)
+    elif reduction is not None and kinds[1:] in ((Pattern, Full), (Full, Pattern)) and kinds[0] is type(None):
+        moved = "".join([label for label in out if label not in operands[kinds.index(Pattern) - 1]])
+        kept = "".join([label for label in out if label not in moved])
+        restore = tuple([out.index(label) for label in kept + moved]) if moved else None
+        out = kept
+    if not moved and distinct == operands:
+        return None
+    kept_labels = ["".join([label for label in labels if label not in moved]) for labels in distinct]
+    views = [(labels, kept, moved) for labels, kept in zip(operands, kept_labels, strict=True)]
+    return f"{kept_labels[0]},{kept_labels[1]}->{out}", views, summed, restore
+
+
+def _viewed(operand: Operand, labels: str, kept: str, moved: str, dense: int, summed: int) -> Operand:
+    """View an operand under the labels `kept`. The `moved` ones become its first dense dims, or if summed its last."""
+    if isinstance(operand, MaskedTensor):
+        return operand if labels == kept else operand._diagonal(labels, kept)
+    if isinstance(operand, SparseTensor):
+        return operand
+    values = diagonal(operand, labels, kept + moved)
+    if not summed:
+        return with_dense_dims(values, len(kept + moved), dense) if moved else values
+    return values.movedim(list(range(len(kept), len(kept) + summed)), list(range(-summed, 0)))
+
+
+def rows_of(terms: Pattern, role: int, values: Tensor | None, plan: Plan | None = None) -> Tensor:
+    """Return the row of `values` that each term has in `role`. A `plan` says how many dims make up the rows."""
+    if values is None:
+        return torch.ones(terms.rows, device=terms.device)
+    rows = Full((terms.shape[role],), terms.device)
+    if plan is not None:
+        values = values.reshape(rows.shape + values.shape[len(plan.shapes[role]) :])
+    size = terms.rows[0] * math.prod(values.shape[1:]) * values.dtype.itemsize
+    memory.require(size, terms.device, "one row for each term", "use the built-in product, or onto= with fewer entries")
+    return aggregate(derive.plan_onto(f"{'oab'[role]}->oab", terms, rows), values, None, "sum")
+
+
+def reduce_messages(terms: Pattern, messages: Any, reduction: str, source: str) -> Tensor:
+    """Reduce one message for each term into the output rows."""
+    messages = checks.instance(messages, Tensor, f"the result of {source}")
+    if messages.shape[:1] != terms.rows:
+        raise InputError(
+            f"{source} returned shape {list(messages.shape)} for {terms.rows[0]} terms; it must keep one row a term"
+        )
+    return aggregate(derive.plan_onto("oab->o", Full(terms.shape[:1], terms.device), terms), messages, None, reduction)

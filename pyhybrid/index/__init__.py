@@ -1,0 +1,1 @@
+"""Hashing, sorting and joining of coordinates."""

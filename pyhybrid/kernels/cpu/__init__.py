@@ -1,0 +1,7 @@
+"""Fused, vectorised and threaded CPU kernels, compiled by Numba."""
+
+from pyhybrid.kernels.cpu.rows import reduce_rows
+from pyhybrid.kernels.cpu.sorting import group, lookup, sort_runs, survey
+from pyhybrid.kernels.cpu.triangles import triangles
+
+__all__ = ["group", "lookup", "reduce_rows", "sort_runs", "survey", "triangles"]

@@ -1,0 +1,116 @@
+"""The Numba type through which kernels see a tensor's memory.
+
+A buffer is an address and a length. Unlike an array it costs nothing to pass in, has no reference
+count for threads to fight over, and doesn't test indices for a sign. Its bounds are checked under
+`NUMBA_BOUNDSCHECK=1`.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+INT64 = ir.IntType(64)
+
+
+class Buffer(types.Type):
+    """A flat run of values of one dtype."""
+
+    def __init__(self, dtype: types.Type) -> None:
+        self.dtype = dtype
+        super().__init__(f"Buffer({dtype})")
+
+
+@register_model(Buffer)
+class _BufferModel(models.StructModel):
+    def __init__(self, manager: Any, kind: Buffer) -> None:
+        super().__init__(manager, kind, [("data", types.CPointer(kind.dtype)), ("length", types.int64)])
+
+
+def address(context: Any, builder: Any, buffer: Any, index: Any, count: Any = None) -> Any:
+    """Emit the pointer to `buffer[index]`, from which `count` values are about to be used."""
+    if config.BOUNDSCHECK:
+        length = builder.extract_value(buffer, 1)
+        cgutils.do_boundscheck(context, builder, index, length)
+        if count is not None:
+            cgutils.do_boundscheck(context, builder, builder.add(index, builder.sub(count, INT64(1))), length)
+    return builder.gep(builder.extract_value(buffer, 0), [index], inbounds=True)
+
+
+@intrinsic
+def _get(_: Any, buffer: Buffer, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = builder.load(address(context, builder, *values))
+        return context.cast(builder, value, buffer.dtype, signature.return_type)
+
+    return (types.int64 if isinstance(buffer.dtype, types.Integer) else buffer.dtype)(buffer, types.int64), emit
+
+
+@intrinsic
+def _set(_: Any, buffer: Buffer, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        stored = context.cast(builder, values[2], signature.args[2], buffer.dtype)
+        builder.store(stored, address(context, builder, *values[:2]))
+
+    return types.none(buffer, types.int64, value), emit
+
+
+@overload(operator.getitem, strict=False)
+def _getitem(buffer: Any, index: Any) -> Any:
+    return (lambda buffer, index: _get(buffer, index)) if isinstance(buffer, Buffer) else None
+
+
+@overload(operator.setitem, strict=False)
+def _setitem(buffer: Any, index: Any, value: Any) -> Any:
+    return (lambda buffer, index, value: _set(buffer, index, value)) if isinstance(buffer, Buffer) else None
+
+
+@intrinsic
+def length(_: Any, buffer: Buffer) -> Any:
+    """Return the number of values in a buffer."""
+    return types.int64(buffer), lambda context, builder, signature, values: builder.extract_value(values[0], 1)
+
+
+@intrinsic
+def get_or(_: Any, buffer: Any, index: Any, default: Any) -> Any:
+    """Return the integer `buffer[index]`, or `default` where the buffer is None."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if buffer == types.none:
+            return values[2]
+        return context.cast(builder, builder.load(address(context, builder, *values[:2])), buffer.dtype, types.int64)
+
+    return types.int64(buffer, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, count: Any, like: Buffer) -> Any:
+    """Return a buffer on the stack, of a constant length and with the dtype of `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = cgutils.alloca_once(builder, context.get_data_type(like.dtype), count.literal_value)
+        return cgutils.make_anonymous_struct(builder, [data, INT64(count.literal_value)])
+
+    return like(count, like), emit
+
+
+@intrinsic
+def prefetch(_: Any, buffer: Any, index: Any) -> Any:
+    """Ask for the cache line of `buffer[index]`. Any index is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if buffer != types.none:
+            pointer = builder.bitcast(builder.gep(builder.extract_value(values[0], 0), [values[1]]), cgutils.voidptr_t)
+            int32 = cgutils.int32_t
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, int32(0), int32(3), int32(1))
+
+    return types.none(buffer, types.int64), emit
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call to one of LLVM's intrinsic functions."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)

@@ -1,0 +1,188 @@
+"""SIMD values for Numba, so that a row is reduced in registers and written once.
+
+Left to itself, LLVM vectorises a loop over channels by adding each term to memory. Here a block
+of channels is one LLVM vector, which it maps to whatever registers the processor has.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from pyhybrid.kernels.cpu.buffers import INT64, address, call
+from pyhybrid.kernels.walk import neutral
+
+INT32 = cgutils.int32_t
+
+
+class Lanes(types.Type):
+    """`width` channels under reduction. If `ragged`, a row's last block may be partly filled.
+
+    A complex channel takes two lanes, as it does in memory.
+    """
+
+    def __init__(self, dtype: types.Type, width: int, ragged: bool, reduction: str) -> None:
+        self.dtype, self.width, self.ragged, self.reduction = dtype, width, ragged, reduction
+        self.pair = 2 if isinstance(dtype, types.Complex) else 1
+        self.floating = not isinstance(dtype, types.Integer)
+        self.bits = dtype.bitwidth // self.pair
+        self.count = width * self.pair
+        super().__init__(f"Lanes({dtype}, {width}, {ragged}, {reduction})")
+
+    @property
+    def vector(self) -> ir.VectorType:
+        """The LLVM type."""
+        element = {32: ir.FloatType(), 64: ir.DoubleType()}[self.bits] if self.floating else INT64
+        return ir.VectorType(element, self.count)
+
+    @property
+    def suffix(self) -> str:
+        """The name that LLVM's intrinsics know the type by."""
+        return f"v{self.count}{'f' if self.floating else 'i'}{self.bits}"
+
+    def constant(self, value: float) -> Any:
+        """Emit `value` in every channel."""
+        return self.vector([value, 0][: self.pair] * self.width)
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+def _shuffle(builder: Any, vector: Any, picks: Any) -> Any:
+    picks = list(picks)
+    return builder.shuffle_vector(vector, vector, ir.VectorType(INT32, len(picks))(picks))
+
+
+def _live_lanes(builder: Any, kind: Lanes, live: Any) -> Any:
+    channels = ir.VectorType(INT32, kind.count)([lane // kind.pair for lane in range(kind.count)])
+    limit = builder.insert_element(ir.VectorType(INT32, 1)(None), builder.trunc(live, INT32), INT32(0))
+    return builder.icmp_signed("<", channels, _shuffle(builder, limit, [0] * kind.count))
+
+
+def _add(builder: Any, kind: Lanes, x: Any, y: Any) -> Any:
+    return builder.fadd(x, y) if kind.floating else builder.add(x, y)
+
+
+def _multiply(builder: Any, kind: Lanes, x: Any, y: Any) -> Any:
+    """Emit x·y, where a missing factor is 1."""
+    if x is None or y is None:
+        return kind.constant(1) if x is y else y if x is None else x
+    if kind.pair == 1:
+        return builder.fmul(x, y) if kind.floating else builder.mul(x, y)
+    lanes = range(kind.count)
+    real, imaginary = _shuffle(builder, x, [n & ~1 for n in lanes]), _shuffle(builder, x, [n | 1 for n in lanes])
+    turned = builder.fmul(_shuffle(builder, y, [n ^ 1 for n in lanes]), kind.vector([-1, 1] * kind.width))
+    return builder.fadd(builder.fmul(real, y), builder.fmul(imaginary, turned))
+
+
+def _present(signature: Any, values: Any) -> list[Any]:
+    return [None if kind == types.none else value for kind, value in zip(signature.args, values, strict=True)]
+
+
+@intrinsic
+def begin(_: Any, kind: Any, empty: Any) -> Any:
+    """Return the start of a reduction, or the result for an `empty` group."""
+    lanes = kind.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = lanes.constant(neutral(lanes.reduction, lanes.floating))
+        return builder.select(values[1], lanes.constant(0), start) if lanes.reduction in ("max", "min") else start
+
+    return lanes(kind, types.boolean), emit
+
+
+@intrinsic(prefer_literal=True)
+def read(_: Any, like: Lanes, buffer: Any, row: Any, channel: Any, live: Any, narrow: Any) -> Any:
+    """Load `live` channels of the row at `buffer[row]`. A `narrow` row has one value for all. None gives None."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if buffer == types.none:
+            return context.get_dummy_value()
+        if narrow.literal_value:
+            one = ir.VectorType(like.vector.element, like.pair)
+            pointer = builder.bitcast(address(context, builder, values[1], values[2]), one.as_pointer())
+            return _shuffle(builder, builder.load(pointer, align=like.bits // 8), list(range(like.pair)) * like.width)
+        pointer = address(context, builder, values[1], builder.add(values[2], values[3]), values[4])
+        pointer = builder.bitcast(pointer, like.vector.as_pointer())
+        if not like.ragged:
+            return builder.load(pointer, align=like.bits // 8)
+        name, mask = f"llvm.masked.load.{like.suffix}.p0", _live_lanes(builder, like, values[4])
+        return call(builder, name, like.vector, pointer, INT32(like.bits // 8), mask, like.constant(0))
+
+    result = types.none if buffer == types.none else like
+    return result(like, buffer, types.int64, types.int64, types.int64, narrow), emit
+
+
+@intrinsic
+def fold(_: Any, total: Lanes, x: Any, y: Any) -> Any:
+    """Take the term x·y into a reduction. NaN wins a max or min."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        before, *factors = _present(signature, values)
+        if total.reduction == "sum" and isinstance(total.dtype, types.Float) and types.none not in (x, y):
+            return call(builder, f"llvm.fmuladd.{total.suffix}", total.vector, *factors, before)
+        term = _multiply(builder, total, *factors)
+        if total.reduction == "sum":
+            return _add(builder, total, before, term)
+        if total.reduction == "mul":
+            return _multiply(builder, total, before, term)
+        order = ">" if total.reduction == "max" else "<"
+        if not total.floating:
+            return builder.select(builder.icmp_signed(order, term, before), term, before)
+        best = builder.select(builder.fcmp_ordered(order, term, before), term, before)
+        return builder.select(builder.fcmp_unordered("uno", term, term), term, best)
+
+    return total(total, x, y), emit
+
+
+@intrinsic
+def where_attained(_: Any, extremum: Any, x: Any, y: Any, then: Lanes, otherwise: Lanes) -> Any:
+    """Return `then` in the lanes where x·y equals the extremum or is NaN, and in all if there is no extremum."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if extremum == types.none:
+            return values[3]
+        term = _multiply(builder, extremum, *_present(signature, values)[1:3])
+        if extremum.floating:
+            hit = builder.or_(builder.fcmp_ordered("==", term, values[0]), builder.fcmp_unordered("uno", term, term))
+        else:
+            hit = builder.icmp_signed("==", term, values[0])
+        return builder.select(hit, values[3], values[4])
+
+    return then(extremum, x, y, then, otherwise), emit
+
+
+@intrinsic
+def write(_: Any, buffer: Any, index: Any, live: Any, lanes: Lanes) -> Any:
+    """Store `live` channels from `buffer[index]` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.bitcast(address(context, builder, *values[:3]), lanes.vector.as_pointer())
+        if lanes.ragged:
+            name, mask = f"llvm.masked.store.{lanes.suffix}.p0", _live_lanes(builder, lanes, values[2])
+            call(builder, name, ir.VoidType(), values[3], pointer, INT32(lanes.bits // 8), mask)
+        else:
+            builder.store(values[3], pointer, align=lanes.bits // 8)
+
+    return types.none(buffer, types.int64, types.int64, lanes), emit
+
+
+@intrinsic
+def write_sum(_: Any, buffer: Any, index: Any, lanes: Lanes) -> Any:
+    """Store the sum over the channels, added pairwise in a fixed order."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        total, count = values[2], lanes.count
+        while count > lanes.pair:
+            count //= 2
+            halves = _shuffle(builder, total, range(count)), _shuffle(builder, total, range(count, 2 * count))
+            total = _add(builder, lanes, *halves)
+        pointer = builder.bitcast(address(context, builder, *values[:2]), total.type.as_pointer())
+        builder.store(total, pointer, align=lanes.bits // 8)
+
+    return types.none(buffer, types.int64, lanes), emit

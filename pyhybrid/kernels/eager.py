@@ -1,0 +1,129 @@
+"""The row kernel in plain torch, for any device.
+
+Terms are gathered a block at a time, so memory stays bounded. Sums are made of differentiable
+torch operations alone, which lets `torch.func` transform them.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from pyhybrid.cache import lasting
+from pyhybrid.kernels.walk import OUT, Axis, Leg, Task, Triple, Walk, accumulator, neutral
+
+Terms = tuple[Tensor, Tensor, Tensor]
+#: `(out, owners, messages, reduction, whether the owners are sorted)` to `out` with the messages taken in.
+Scatter = Callable[[Tensor, Tensor, Tensor, str, bool], Tensor]
+
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 20}
+# A float32 sum of more terms than this, taken one by one, loses digits.
+_DRIFTS_FROM = 1024
+
+
+def scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, ordered: bool) -> Tensor:
+    """Reduce messages into the rows of `out` that own them."""
+    if reduction == "sum":
+        if torch._C._are_functorch_transforms_active() or not torch._C._has_storage(messages):
+            return out.index_add(0, owners, messages)  # `out` may lack a batch dim that the messages have
+        return out.index_add_(0, owners, messages)
+    name = {"max": "amax", "min": "amin", "mul": "prod"}[reduction]
+    if torch._C._are_functorch_transforms_active():
+        return out.scatter_reduce(0, owners[:, None, None].expand_as(messages), messages, name)
+    return out.scatter_reduce_(0, owners[:, None, None].expand_as(messages), messages, name)
+
+
+def reduce_rows(
+    walk: Walk, task: Task, first: Tensor | None, second: Tensor | None, gate: Triple | None, scatter: Scatter = scatter
+) -> Tensor:
+    """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
+    device, dtype, own_leg = walk.pointers.device, accumulator(task.dtype), task.legs[0]
+    heads, channels = max(leg.heads for leg in task.legs), max(leg.channels for leg in task.legs)
+    total_dtype = dtype
+    if task.reduction == "sum" and may_drift(walk) and device.type != "mps":
+        total_dtype = torch.promote_types(dtype, torch.float64) if dtype is not torch.int64 else dtype
+    start = neutral(task.reduction, dtype is not torch.int64)
+    out = torch.full((walk.rows, *own_leg), start, dtype=total_dtype, device=device)
+    reached = torch.zeros(walk.rows, dtype=torch.bool, device=device)
+
+    operands, gates = _as_legs((None, first, second), task.legs), gate and _as_legs(gate, task.legs)
+    block = max(1, _ELEMENTS_AT_ONCE.get(device.type, 1 << 26) // (heads * channels))
+    for terms in term_blocks(walk, block):
+        count = len(terms[0])
+        factors = _gather(operands, terms, dtype)
+        if gates:
+            sources = _gather(gates, terms, dtype)
+            extremum = sources.pop(0 if walk.role == OUT else 1)
+            product = _multiply(sources, dtype, device)
+            attained = (product == extremum) | product.isnan()
+            # Gating each factor keeps an infinity that lost out of the other factor's derivative.
+            factors = [torch.where(attained, factor, 0) for factor in factors if factor is not None]
+            messages = torch.where(attained, _multiply(factors, dtype, device), start)
+        else:
+            messages = _multiply(factors, dtype, device)
+        messages = messages.expand(count, heads, channels)
+        messages = messages.sum_to_size(count, *own_leg).to(total_dtype)
+        out = scatter(out, terms[0], messages, task.reduction, walk.grid is None)
+        if task.reduction in ("max", "min"):
+            reached = reached.index_fill(0, terms[0], True) if count else reached
+    if task.reduction in ("max", "min"):
+        out = torch.where(reached[:, None, None], out, 0)
+    # Unlike a view, this result may be written in place after an autograd function returns it.
+    return torch.ops.aten._unsafe_view(out.to(task.dtype), task.shape)
+
+
+def may_drift(walk: Walk) -> bool:
+    """Tell whether some row is too long to be summed term by term in float32."""
+    return walk.longest * (walk.grid.span if walk.grid else 1) > _DRIFTS_FROM
+
+
+def _as_legs(tensors: Triple, legs: tuple[Leg, ...]) -> list[Tensor | None]:
+    return [None if values is None else values.reshape(-1, *leg) for values, leg in zip(tensors, legs, strict=True)]
+
+
+def _gather(tensors: list[Tensor | None], terms: Terms, dtype: torch.dtype) -> list[Tensor | None]:
+    return [
+        None if values is None else values.index_select(0, rows).to(dtype)
+        for values, rows in zip(tensors, terms, strict=True)
+    ]
+
+
+def _multiply(factors: list[Tensor | None], dtype: torch.dtype, device: torch.device) -> Tensor:
+    present = [factor for factor in factors if factor is not None]
+    if not present:
+        return torch.ones((), dtype=dtype, device=device)
+    return present[0] if len(present) == 1 else present[0] * present[1]
+
+
+def term_blocks(walk: Walk, block: int) -> Iterator[Terms]:
+    """Yield the rows `(own, first, second)` of all terms that the masks allow, at most `block` at a time."""
+    if "owners" not in walk.derived:
+        walk.derived["owners"] = lasting(lambda: torch.repeat_interleave(walk.pointers.diff().long()))
+    owners, grid = walk.derived["owners"], walk.grid
+    if grid is None:
+        for start in range(0, len(owners), block):
+            yield owners[start : start + block], walk.first[start : start + block], walk.second[start : start + block]
+        return
+    # Along an outer axis that picks the group, the listed terms already hold the position.
+    strides = [math.prod(axis.size for axis in grid.outer[n + 1 :]) for n in range(len(grid.outer))]
+    free = [axis._replace(group=stride) for axis, stride in zip(grid.outer, strides, strict=True) if not axis.group]
+    axes = (*free, *grid.inner)
+    candidates = len(owners) * math.prod(axis.size for axis in axes)
+    for start in range(0, candidates, block):
+        yield lasting(_allowed, walk, axes, start, min(start + block, candidates))
+
+
+def _allowed(walk: Walk, axes: tuple[Axis, ...], start: int, stop: int) -> Terms:
+    assert walk.grid is not None
+    position = torch.arange(start, stop, device=walk.pointers.device)
+    rows = position.new_zeros(3, stop - start)
+    for size, *strides in reversed(axes):
+        step, position = position % size, position // size
+        for row, stride in zip(rows, strides, strict=True):
+            if stride:
+                row.add_(step, alpha=stride)
+    rows += torch.stack([base[position] for base in (walk.derived["owners"], walk.first, walk.second)])
+    allowed = [mask[row] for mask, row in zip(walk.grid.masks, rows, strict=True) if mask is not None]
+    own, first, second = rows[:, torch.stack(allowed).all(0)] if allowed else rows
+    return own, first, second

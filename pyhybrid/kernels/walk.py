@@ -1,0 +1,110 @@
+"""What a back end is told: which terms each row reduces, and how the channels line up.
+
+A term joins one row of each of three roles: the output, the left operand and the right operand.
+A kernel writes the rows of one role and reads the other two, so a product and its gradients are
+the same kernel with the roles exchanged.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+OUT, LEFT, RIGHT = range(3)
+#: For each role, the two that it reads: a kernel's `first` and `second`.
+OTHERS = ((LEFT, RIGHT), (OUT, RIGHT), (OUT, LEFT))
+
+Triple = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class Axis(NamedTuple):
+    """A regular axis, and how far one step along it moves in the groups and in each operand."""
+
+    size: int
+    group: int
+    first: int
+    second: int
+
+
+class Grid(NamedTuple):
+    """The regular part of a walk, for products with masked or plain operands.
+
+    Rows are the positions of the `outer` axes. Each picks a group of listed terms, and repeats
+    them at every position of the `inner` axes. A term counts where all three masks allow it.
+    """
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    #: Flat masks of the written role, of `first` and of `second`.
+    masks: Triple
+    #: False where no operand is sparse, and the list is the single term (0, 0).
+    listed: bool
+
+    @property
+    def span(self) -> int:
+        """How many times each listed term is repeated in a row."""
+        return math.prod(axis.size for axis in self.inner)
+
+
+@dataclass(eq=False, slots=True)
+class Walk:
+    """A plan's terms, grouped by the role to be written.
+
+    Group `g` holds the terms `pointers[g]` to `pointers[g + 1]`, which read the rows `first[t]` and
+    `second[t]`. Without a grid, the groups are the rows. Every index is known to be in range.
+    """
+
+    role: int
+    rows: int
+    pointers: Tensor
+    first: Tensor
+    second: Tensor
+    #: The most terms in one group.
+    longest: int
+    grid: Grid | None = None
+    #: For whatever a back end derives from the walk.
+    derived: dict[Any, Any] = field(default_factory=dict)
+
+
+class Leg(NamedTuple):
+    """One row of a role, seen as `[heads, channels]`.
+
+    An operand repeats along an axis of size 1, and the written role sums over it.
+    """
+
+    heads: int
+    channels: int
+
+
+class Task(NamedTuple):
+    """One run of the row kernel. `legs` are those of the written role, of `first` and of `second`."""
+
+    reduction: str
+    legs: tuple[Leg, Leg, Leg]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of `dtype` are multiplied and reduced."""
+    if dtype.is_floating_point:
+        return torch.float64 if dtype is torch.float64 else torch.float32
+    if dtype.is_complex:
+        return torch.complex128 if dtype is torch.complex128 else torch.complex64
+    return torch.int64
+
+
+def neutral(reduction: str, floating: bool) -> float:
+    """Return the value that a reduction starts from."""
+    if reduction == "max":
+        return -math.inf if floating else -(2**63)
+    if reduction == "min":
+        return math.inf if floating else 2**63 - 1
+    return 1 if reduction == "mul" else 0
+
+
+def index_dtype(largest: int) -> torch.dtype:
+    """Return the narrowest dtype that the kernels take for indices up to `largest`."""
+    return torch.int32 if largest < 2**31 else torch.int64
