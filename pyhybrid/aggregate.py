@@ -94,7 +94,7 @@ def _form(
         dense.append(() if shape is None else tuple(shape[len(leading) :]))
     result, needed, legs = line_up(dense[0], dense[1], summed)
     shapes, expansions = [], []
-    for shape, leading, has, needs in zip((left, right), rows[LEFT:], dense, needed, strict=True):
+    for leading, has, needs in zip(rows[LEFT:], dense, needed, strict=True):
         expansion = None if padded(has, len(needs)) == needs else leading + needs
         expansions.append(expansion)
         shapes.append(expansion or leading + has)

@@ -102,7 +102,8 @@ def gradients(ctx: Any, upstream: Tensor, reduce: Reducer) -> list[Tensor | None
     form, role, reduction, _ = ctx.call
     first, second, *rest = ctx.saved_tensors
     gate: Any = tuple(rest) or None
-    upstream = upstream.contiguous() if upstream.layout is torch.strided else upstream.to_dense()
+    # Autograd may send a gradient in a sparse layout, or one of zeros that has no memory.
+    upstream = torch.zeros_like(upstream) if upstream._is_zerotensor() else upstream.to_dense().contiguous()
     if reduction == "mul":
         upstream, gate = upstream * rest[0].conj(), None
     elif reduction != "sum":
@@ -116,7 +117,9 @@ def gradients(ctx: Any, upstream: Tensor, reduce: Reducer) -> list[Tensor | None
         other = None if other is None or reduction == "mul" else other.conj()
         operands = (upstream, other) if role < OTHERS[role][1 - side] else (other, upstream)
         gradient = reduce(Call(form, OTHERS[role][side], "sum", ctx.dtypes[side]), *operands, gate)
-        results.append(gradient / own.conj() if reduction == "mul" else gradient)
+        if reduction == "mul":  # A NaN that is in no term, such as padding, stays out of the gradient.
+            gradient = gradient / torch.where(own.isnan() & (gradient == 0), 1, own.conj())
+        results.append(gradient)
     return results
 
 

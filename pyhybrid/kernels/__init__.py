@@ -23,11 +23,10 @@ def reduce_rows(
     """
     if not walk.longest or not math.prod(task.shape) or not all(map(math.prod, task.legs)):
         return torch.full(task.shape, int(task.reduction == "mul"), dtype=task.dtype, device=walk.pointers.device)
-    if walk.grid is not None and first is not None and second is not None and gate is None:
-        if task.reduction == "sum" and gemm.suits(walk, task, kernels.fused):
-            out = gemm.reduce_rows(walk, task, first, second)
-            if out is not None:
-                return out
+    if first is not None and second is not None and gate is None and gemm.suits(walk, task, kernels.fused):
+        out = gemm.reduce_rows(walk, task, first, second)
+        if out is not None:
+            return out
     return kernels.rows.reduce_rows(walk, task, first, second, gate)
 
 

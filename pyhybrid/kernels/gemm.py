@@ -9,9 +9,14 @@ from pyhybrid.kernels.walk import Grid, Task, Walk, accumulator
 
 
 def suits(walk: Walk, task: Task, fused: bool) -> bool:
-    """Tell whether a sum of two operands is better done as a matrix product."""
+    """Tell whether a reduction of two operands is better done as a matrix product."""
     grid = walk.grid
-    if grid is None or grid.listed or not (task.dtype.is_floating_point or task.dtype.is_complex):
+    if (
+        grid is None
+        or grid.listed
+        or task.reduction != "sum"
+        or not (task.dtype.is_floating_point or task.dtype.is_complex)
+    ):
         return False
     if not all(axis.first or axis.second for axis in grid.outer + grid.inner):
         return False

@@ -57,7 +57,9 @@ def _scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, orde
         return out
     messages = messages.contiguous()
     if ordered and reduction != "mul":
-        torch_scatter.segment_coo(messages, owners, out, reduce=reduction)
+        # On the CPU, segment_coo starts its first segment from row 0 of `out`, whichever row that segment is.
+        start = int(owners[0]) if owners.is_cpu else 0
+        torch_scatter.segment_coo(messages, owners - start, out[start:], reduce=reduction)
     else:
         torch_scatter.scatter(messages, owners, 0, out, reduce=reduction)
     if reduction in ("max", "min") and out.is_floating_point():

@@ -1,0 +1,23 @@
+import importlib.util
+import os
+
+import pytest
+
+import pyhybrid
+from pyhybrid.kernels.choice import BACKENDS
+
+
+def require(package):
+    """Skip without an optional package, unless PYHYBRID_TEST_ALL says that nothing may be skipped."""
+    if importlib.util.find_spec(package) is None:
+        (pytest.fail if os.environ.get("PYHYBRID_TEST_ALL") else pytest.skip)(f"{package} is not installed")
+    return importlib.import_module(package)
+
+
+@pytest.fixture(params=list(BACKENDS))
+def kernels(request):
+    """Run a test on each back end."""
+    require(BACKENDS[request.param].package)
+    with pyhybrid.use_kernels(request.param):
+        assert pyhybrid.active_kernels() == request.param
+        yield request.param

@@ -1,0 +1,109 @@
+"""Plans are built once, never go stale, and die with their patterns."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, planner, spmm, spspmm, torch_scatter_reduce
+from tests.oracle import close, sample
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The equations whose plans were built."""
+    equations, build = [], planner.build
+    monkeypatch.setattr(planner, "build", lambda equation, *rest: equations.append(equation) or build(equation, *rest))
+    return equations
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def layer(X, A):
+    X = contract("ik,kj->ij", X.tuplewiseapply(torch.tanh), A, onto=X).add(X)
+    pooled = X.sum(1, return_sparse=True) if isinstance(X, SparseTensor) else X.sum(1)
+    return pooled.unpooling(1, X).add(contract("ik,kj->ij", X, X).unpooling([], X))
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+def test_later_layers_reuse_every_plan(built, kind):
+    X, A = sample((5, 5), (3,)).build(kind), sample((5, 5)).build("sparse")
+    X = layer(X, A)
+    assert len(built) == 5
+    layer(layer(X, A), A.with_values(-A.values))
+    assert len(built) == 5
+
+
+def test_raw_tensors_get_cached_plans_too(built):
+    indices, acd = torch.tensor([[0, 1], [1, 0]]), torch.tensor([[0], [1], [0]])
+    for _ in range(3):
+        A = SparseTensor(indices, torch.ones(2))
+        spspmm(A, 1, A, 0, tar_ind=A.indices)
+        assert spspmm(A, 1, A, 0, tar_ind=A.indices, acd=acd).values.tolist() == [1, 0]
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+def test_plans_die_without_the_cycle_collector(no_collector, kind):
+    A = sample((5, 5)).build("sparse")
+    for _ in range(2):
+        X = sample((5, 5), (3,), grad=True).build(kind)
+        layer(X, A).to_dense().sum().backward()
+        contract("ik,kj->ij", A, X, onto=A)
+        assert (X.indices if kind == "sparse" else X.mask) is not None
+        structure = weakref.ref(X._structure)
+        del X
+        assert structure() is None
+        assert not A._structure.cache.entries
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("write", [lambda tensor: tensor, lambda tensor: tensor.data], ids=["direct", "data"])
+def test_writes_to_index_tensors_are_never_stale(kernels, inference, write):
+    with torch.inference_mode(inference):
+        index, values = torch.tensor([0, 1]), torch.tensor([1.0, 2.0])
+        close(torch_scatter_reduce(0, values, index, 2, "sum"), [1, 2])
+        write(index).fill_(1)
+        close(torch_scatter_reduce(0, values, index, 2, "sum"), [0, 3])
+        write(index).fill_(10**9)
+        with pytest.raises(InputError, match="out of range"):
+            torch_scatter_reduce(0, values, index, 2, "sum")
+
+
+def test_writes_do_not_reach_a_tensor_that_was_built(kernels):
+    indices, mask = torch.tensor([[0, 1], [1, 0]]), torch.tensor([True, False])
+    A, M = SparseTensor(indices, [1.0, 2.0]), MaskedTensor([1.0, 2.0], mask)
+    for tensor in (indices, A.indices, A.to_torch_sparse_coo().indices()):
+        tensor.fill_(10**9)
+    for tensor in (mask, M.mask, M.fullmask):
+        tensor.fill_(True)
+    close(spmm(A, 1, torch.tensor([1.0, 10.0])), [10, 2])
+    assert (A.indices.tolist(), M.mask.tolist(), M.sum().data.item()) == ([[0, 1], [1, 0]], [True, False], 1)
+    assert MaskedTensor([1.0, 2.0], mask).sum().data.item() == 3
+
+
+def test_a_rewritten_acd_gets_a_new_plan(kernels):
+    A, acd = SparseTensor([[0, 1], [1, 0]], [2.0, 3.0]), torch.tensor([[0], [0], [0]])
+    assert spspmm(A, 1, A, 0, tar_ind=A.indices, acd=acd).values.tolist() == [4, 0]
+    acd += 1
+    assert spspmm(A, 1, A, 0, tar_ind=A.indices, acd=acd).values.tolist() == [0, 9]
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+@pytest.mark.parametrize("aggr", ["mean", "any"])
+def test_plans_built_for_inference_serve_training(kernels, kind, aggr):
+    x = sample((4, 4), (3,), grad=True)
+    X = x.build(kind)
+
+    def loss(X):
+        return contract("ik,kj->ij", X, X, aggr=aggr).tuplewiseapply(torch.square).to_dense().sum()
+
+    with torch.inference_mode():
+        loss(X)
+    close(*(torch.autograd.grad(loss(tensor), x.values)[0] for tensor in (X, x.build(kind))))

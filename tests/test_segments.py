@@ -1,0 +1,54 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pyhybrid import InputError, coalesce, ptr2batch, torch_scatter_reduce
+from tests import oracle
+from tests.oracle import REDUCTIONS, Dense, close, sample
+
+
+@pytest.mark.parametrize("aggr", REDUCTIONS)
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_scatter(kernels, aggr, dim):
+    x, index = sample((7,), (1, 3), "plain", grad=True), torch.tensor([3, 0, 3, 3, 1, 0, 3], dtype=torch.int32)
+    membership = Dense(torch.ones(5, 7), index == torch.arange(5)[:, None])
+    result = torch_scatter_reduce(dim, x.values.movedim(0, dim), index, 5, aggr)
+    oracle.check(result.movedim(dim, 0), oracle.contract("ij,j->i", membership, x, aggr=aggr), [x.values])
+
+
+def test_bad_scatter(kernels):
+    for index, message in [([0, 2], "ind holds 2"), ([0], "1 indices but src has size 2"), ([[0, 1]], r"\[nnz\]")]:
+        with pytest.raises(InputError, match=message):
+            torch_scatter_reduce(0, torch.ones(2), torch.tensor(index), 2, "sum")
+    with pytest.raises(MemoryError):
+        torch_scatter_reduce(0, torch.ones(1), torch.tensor([0]), 10**15, "sum")
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 5, 2**20, 2**40, 2**62])] * 3), max_size=20))
+def test_coalesce(kernels, points):
+    indices, values = torch.tensor(points, dtype=torch.long).view(-1, 3).T, torch.arange(len(points))
+    merged, (sums, counts) = coalesce(indices, [values, torch.ones(len(points), 3)])
+    expected = sorted(set(points))
+    assert merged.T.tolist() == [list(point) for point in expected]
+    assert sums.tolist() == [sum(n for n, other in enumerate(points) if other == point) for point in expected]
+    assert counts[:, 0].tolist() == [points.count(point) for point in expected]
+    assert coalesce(indices, values, "any")[1].tolist() == [points.index(point) for point in expected]
+    assert coalesce(indices)[1] is None
+
+
+@pytest.mark.parametrize("high", [3, 300, 300_000])
+def test_coalesce_many_entries(kernels, high):
+    indices, values = torch.randint(high, (2, 200_000)), torch.randint(9, (200_000,)).float()
+    expected = torch.sparse_coo_tensor(indices, values, check_invariants=True).coalesce()
+    merged, sums = coalesce(indices, values)
+    assert torch.equal(merged, expected.indices())
+    close(sums, expected.values())
+
+
+def test_ptr2batch():
+    assert ptr2batch(torch.tensor([0, 0, 2, 2, 3], dtype=torch.int32), 3).tolist() == [1, 1, 3]
+    assert ptr2batch(torch.tensor([0]), 0).tolist() == []
+    for ptr, size, message in [([1, 2], 2, "start at 0"), ([0, 2, 1], 1, "never fall"), ([0, 2], 3, "ends at 2")]:
+        with pytest.raises(InputError, match=message):
+            ptr2batch(torch.tensor(ptr), size)
