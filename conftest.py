@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -10,9 +13,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the device that the tests make their tensors on")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: needs no other device, so --device cuda leaves it out")
+    config.addinivalue_line("markers", "cuda_only: runs only with --device cuda")
+    if config.getoption("device") == "cpu":
+        # Triton reads this when it is imported. Its interpreter runs the GPU kernels on CPU tensors.
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        on_cpu = config.getoption("device") == "cpu"
+        if item.get_closest_marker("cuda_only" if on_cpu else "cpu_only"):
+            return False
+        back_end = getattr(item, "callspec", None) and item.callspec.params.get("kernels")
+        return on_cpu or not (isinstance(item, pytest.DoctestItem) or back_end == "numba")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
 @pytest.fixture(autouse=True)
-def _seed():
+def device(request):
     torch.manual_seed(0)
+    chosen = torch.device(request.config.getoption("device"))
+    with contextlib.nullcontext() if chosen.type == "cpu" else chosen:
+        yield chosen
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Sparse and masked tensors for PyTorch, with fused products and reductions."""
 
+from pyhybrid import containers, library  # noqa: F401  (they register with torch)
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
 from pyhybrid.index.hashing import decodehash, decodehash_tight, indicehash, indicehash_tight

@@ -1,18 +1,18 @@
 """Every reduction over a plan, with the rules for dtypes and dense shapes."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from pyhybrid import memory, ops
 from pyhybrid.broadcast import line_up, padded, with_dense_dims
-from pyhybrid.cache import lasting, memoized
+from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.kernels.walk import LEFT, OUT, RIGHT, Leg, accumulator
-from pyhybrid.ops import Call, Form, reduce_terms
-from pyhybrid.plan import Plan, Shape
+from pyhybrid.modes import under_transform
+from pyhybrid.ops import AnyPlan, Call, Form, reduce_terms
+from pyhybrid.plan import Shape
 
 TOO_DENSE = "keep the result sparse with return_sparse=True, or choose its entries with onto="
 _SCALARS = (Leg(1, 1), Leg(1, 1), Leg(1, 1))
@@ -31,7 +31,7 @@ def is_integral(dtype: torch.dtype) -> bool:
 
 
 def aggregate(
-    plan: Plan, left: Tensor | None, right: Tensor | None, reduction: str, widen: bool = False, summed: int = 0
+    plan: AnyPlan, left: Tensor | None, right: Tensor | None, reduction: str, widen: bool = False, summed: int = 0
 ) -> Tensor:
     """Reduce `left * right` over the terms of each output row.
 
@@ -59,7 +59,7 @@ def aggregate(
         out = reduce_terms(plan, Call(form, OUT, "sum", wide), left, right)
         if wide is torch.int64:
             out, dtype = out.float() if plan.device.type == "mps" else out.double(), torch.get_default_dtype()
-        divisor = _remembered(plan, out.dtype, lambda: counts(plan).clamp_min(1).to(out.dtype.to_real()))
+        divisor = plan.remember(out.dtype, lambda: counts(plan).clamp_min(1).to(out.dtype))
         out = out / divisor.view(plan.shapes[OUT] + (1,) * (out.ndim - len(plan.shapes[OUT])))
     elif dtype.is_complex:
         raise InputError(f"{reduction} needs real values, got {dtype}; take .abs() or .real first")
@@ -68,18 +68,10 @@ def aggregate(
     return out if out.dtype == dtype else out.to(dtype)
 
 
-def counts(plan: Plan) -> Tensor:
+def counts(plan: AnyPlan) -> Tensor:
     """Return the number of terms in each output row."""
     call = Call(Form(plan.shapes, _SCALARS), OUT, "sum", torch.int64)
-    return _remembered(plan, "counts", lambda: reduce_terms(plan, call, None, None))
-
-
-def _remembered(plan: Plan, key: object, build: Callable[[], Tensor]) -> Tensor:
-    if torch.compiler.is_compiling():
-        return build()
-    if key not in plan.derived:
-        plan.derived[key] = lasting(build)
-    return plan.derived[key]
+    return plan.remember("counts", lambda: reduce_terms(plan, call, None, None))
 
 
 @memoized
@@ -101,9 +93,10 @@ def _form(
     return Form((rows[OUT] + result, shapes[0], shapes[1]), legs), expansions
 
 
-def _prepared(values: Tensor, plan: Plan, role: int, dtype: torch.dtype, expansion: Shape | None) -> Tensor:
+def _prepared(values: Tensor, plan: AnyPlan, role: int, dtype: torch.dtype, expansion: Shape | None) -> Tensor:
     same_device(values.device, plan.device, "the values and their indices or mask")
-    if values.dtype != dtype:
+    # The kernels convert as they read, between dtypes that they accumulate alike.
+    if values.dtype != dtype and accumulator(values.dtype) != accumulator(dtype):
         values = values.to(dtype)
     if expansion is not None:
         structural = len(plan.shapes[role])
@@ -111,9 +104,9 @@ def _prepared(values: Tensor, plan: Plan, role: int, dtype: torch.dtype, expansi
     return values
 
 
-def _product(plan: Plan, call: Call, left: Tensor | None, right: Tensor | None) -> Tensor:
+def _product(plan: AnyPlan, call: Call, left: Tensor | None, right: Tensor | None) -> Tensor:
     """Multiply the terms, with derivatives up to the second that are right where factors are zero."""
-    if is_integral(call.dtype) or not (ops.wants_gradient(left, right) or ops.under_transform()):
+    if is_integral(call.dtype) or not (ops.wants_gradient(left, right) or under_transform()):
         return reduce_terms(plan, call, left, right)
     operands = [None if values is None else values.to(call.dtype) for values in (left, right)]
     zeros = [None if values is None else values == 0 for values in operands]
@@ -137,10 +130,10 @@ def _product(plan: Plan, call: Call, left: Tensor | None, right: Tensor | None) 
     count, linear = over_factors(flags), over_factors(vanishing)
     squares = over_factors([None if values is None else values * values for values in vanishing])
     polynomial = torch.where(count == 1, linear, torch.where(count == 2, (linear * linear - squares) / 2, 0))
-    return reduce_terms(plan, call, *nonzero) * torch.where(count == 0, 1, polynomial)
+    return reduce_terms(plan, call, nonzero[0], nonzero[1]) * torch.where(count == 0, 1, polynomial)
 
 
-def _first_terms(plan: Plan, form: Form, left: Tensor | None, right: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _first_terms(plan: AnyPlan, form: Form, left: Tensor | None, right: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return each row's term with the lowest left entry, and among those the lowest right one."""
     call = Call(Form(plan.shapes, _SCALARS), OUT, "min", torch.int64)
     shape, structural = form.shapes[OUT], len(plan.shapes[OUT])
@@ -149,7 +142,7 @@ def _first_terms(plan: Plan, form: Form, left: Tensor | None, right: Tensor | No
     def numbers(role: int) -> Tensor:
         return torch.arange(math.prod(plan.shapes[role]), device=plan.device).view(plan.shapes[role])
 
-    lefts = _remembered(plan, "first left", lambda: reduce_terms(plan, call, numbers(LEFT), None))
+    lefts = plan.remember("first left", lambda: reduce_terms(plan, call, numbers(LEFT), None))
     reached = (counts(plan) > 0).view(plan.shapes[OUT] + (1,) * dense)
     factors = []
     for role, values in ((LEFT, left), (RIGHT, right)):
@@ -157,7 +150,7 @@ def _first_terms(plan: Plan, form: Form, left: Tensor | None, right: Tensor | No
             rows = lefts
             if role == RIGHT:
                 gate = (lefts, numbers(LEFT), None)
-                rows = _remembered(plan, "first right", lambda: reduce_terms(plan, call, None, numbers(RIGHT), gate))  # noqa: B023
+                rows = plan.remember("first right", lambda: reduce_terms(plan, call, None, numbers(RIGHT), gate))  # noqa: B023
             flat = values.reshape(math.prod(plan.shapes[role]), *values.shape[len(plan.shapes[role]) :])
             # A row to read even where the operand has none.
             flat = torch.cat([flat, flat.new_zeros(1, *flat.shape[1:])])

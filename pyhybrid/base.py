@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive
+from pyhybrid import checks, derive, saving
 from pyhybrid.aggregate import aggregate, is_integral
 from pyhybrid.broadcast import common_shape, with_dense_dims
 from pyhybrid.checks import Dims, InputError
@@ -33,6 +33,8 @@ class HybridTensor(Generic[S]):
 
     _structure: S
     _values: Tensor | None
+    #: The instance attributes that belong to the library. Any others are a subclass's.
+    _FIELDS = frozenset({"_structure", "_values", "_zeroed", "_padvalue", "_filled"})
 
     def _like(self, structure: S, values: Tensor | None) -> Self:
         """Return a tensor of this class with other contents, which are known to fit each other."""
@@ -44,6 +46,14 @@ class HybridTensor(Generic[S]):
     def _result(self, structure: S, values: Tensor, zeroed: bool = False) -> Self:
         """Like `_like`, for what a kernel wrote. If `zeroed`, there are zeros outside the structure."""
         return self._like(structure, values)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return the arguments with which the constructor would rebuild this tensor."""
+        raise NotImplementedError
+
+    def _restore(self, arguments: dict[str, Any]) -> Tensor:
+        """Run the library's own constructor, not a subclass's. Return the structure's tensor."""
+        raise NotImplementedError
 
     def _entries(self) -> Tensor:
         """Return values that any function may be applied to: ones if there are none, and zeros as padding."""
@@ -94,7 +104,7 @@ class HybridTensor(Generic[S]):
         tensor([1., 2.], dtype=torch.float64)
         """
         if len(args) == 2 and isinstance(args[1], bool) and not isinstance(args[0], torch.dtype | Tensor):
-            args, kwargs = args[:1], {**kwargs, "non_blocking": args[1]}
+            kwargs, args = {**kwargs, "non_blocking": args[1]}, args[:1]
         values = self._values
         moved = (torch.empty(0, device=self.device) if values is None else values).to(*args, **kwargs)
         structure = self._structure.to(moved.device, kwargs.get("non_blocking", False))
@@ -102,6 +112,18 @@ class HybridTensor(Generic[S]):
             return self._like(structure, moved)
         # Missing values stay missing, unless ones of another dtype were asked for.
         return self._like(structure, None if moved.dtype == self.dtype else moved.new_ones(structure.rows))
+
+    def pin_memory(self) -> Self:
+        """Return a copy in page-locked memory, as `DataLoader(pin_memory=True)` asks for."""
+        return self._like(self._structure.pinned(), None if self._values is None else self._values.pin_memory())
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {name: value for name, value in vars(self).items() if name not in self._FIELDS}
+        return saving.state_of(self._arguments(), self._structure.tensor, attributes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes = saving.restore(state, self._restore)
+        vars(self).update({name: value for name, value in attributes.items() if name not in self._FIELDS})
 
     def with_values(self, values: Tensor) -> Self:
         """Return a tensor with the same entries, and so the same plans, but other values of any dense shape.
@@ -196,7 +218,9 @@ class HybridTensor(Generic[S]):
         >>> x.catvalue([x, x]).shape
         torch.Size([3, 3])
         """
-        others = [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
+        others: list[Any] = (
+            [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
+        )
         structure, values = self._aligned(others, samesparse)
         shapes = [tensor.denseshape for tensor in (self, *others)]
         if not all(shapes):
@@ -219,12 +243,15 @@ class HybridTensor(Generic[S]):
                     f"{list(structure.shape)}; they must be equal"
                 )
             checks.same_device(self.device, other.device, "this tensor and tarX")
-            if samesparse and not derive.equal(structure, other._structure):
-                raise InputError("samesparse is True, but tarX has other entries; pass samesparse=False for the union")
-            structure = derive.union(structure, other._structure)
+            if samesparse:
+                message = "samesparse is True, but tarX has other entries; pass samesparse=False for the union"
+                derive.require_equal(structure, other._structure, message)
+            else:
+                structure = derive.union(structure, other._structure)
         tensors = [self, *others]
+        values = [tensor._on(tensor._structure if samesparse else structure) for tensor in tensors]
         ndim = max([tensor.dense_dim for tensor in tensors])
-        return structure, [with_dense_dims(tensor._on(structure), len(structure.rows), ndim) for tensor in tensors]
+        return structure, [with_dense_dims(part, len(structure.rows), ndim) for part in values]
 
     def _diagonal_labels(self, dims: Dims) -> tuple[str, str]:
         """Return the labels of this tensor and of its diagonal over `dims`."""

@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pyhybrid.modes import lasting, tracing, untraced, unwrapped
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def lasting(build: Callable[..., T], *arguments: Any) -> T:
-    """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
-    if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active():
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():
-            return build(*arguments)
-    return build(*arguments)
+def once(known: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
+    """Return `known[key]`, building it on first need."""
+    return known[key] if key in known else known.setdefault(key, lasting(build))
 
 
 def memoized(function: F) -> F:
@@ -26,7 +25,7 @@ def memoized(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return function(*arguments) if torch.compiler.is_compiling() else cached(*arguments)
+        return function(*arguments) if tracing() else cached(*arguments)
 
     return call  # type: ignore[return-value]
 
@@ -44,11 +43,17 @@ class Cache:
 
     def get(self, key: Hashable, build: Callable[[], T], *partners: object) -> T:
         """Return the value for `key` and these very partners, building it on first need."""
+        if torch.compiler.is_dynamo_compiling():
+            return untraced(self.get, key, build, *partners)
         key = (key, *map(id, partners))
         entry = self.entries.get(key)
         if entry is None:
             entry = self.entries.setdefault(key, (lasting(build), self.watch(key, *partners)))
         return entry[0]
+
+    def find(self, key: Hashable, *partners: object) -> Any:
+        """Return the value for `key` and these very partners, or None."""
+        return self.entries.get((key, *map(id, partners)), (None,))[0]
 
     def watch(self, key: Hashable, *partners: object) -> list[weakref.ref[Any]]:
         """Return weak references that drop the entry under `key` when a partner dies."""
@@ -65,15 +70,17 @@ def _forget(owner: weakref.ref[Cache], key: Hashable, _: object) -> None:
 _BY_TENSOR = Cache()
 
 
-def from_tensor(source: Tensor, key: Hashable, build: Callable[[Tensor], T]) -> T:
-    """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged."""
-    while torch._C._functorch.is_gradtrackingtensor(source):
-        source = torch._C._functorch.get_unwrapped(source)
+def from_tensor(source: Tensor, key: object, build: Callable[[Tensor], T], versioned: bool = True) -> T:
+    """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged.
+
+    Unless `versioned`, writes to it may not be counted, as with the buffers of a compiled graph.
+    """
+    source = unwrapped(source)
     key = (key, id(source))
     entry = _BY_TENSOR.entries.get(key)
     if entry is not None:
         copy, version, value = entry[0]
-        if unchanged(source, copy, version):
+        if unchanged(source, copy, version if versioned else None):
             return value
     copy = lasting(_copy, source)
     value = lasting(build, copy)

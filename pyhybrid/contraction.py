@@ -15,8 +15,9 @@ from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError
 from pyhybrid.equation import parse, result_shape
 from pyhybrid.masked import MaskedTensor, diagonal
+from pyhybrid.ops import AnyPlan
 from pyhybrid.pattern import AnyStructure, Full, Pattern
-from pyhybrid.plan import Plan
+from pyhybrid.plan import Shape
 from pyhybrid.planner import roles_of
 from pyhybrid.sparse import SparseTensor
 
@@ -51,7 +52,8 @@ def contract(
     checks.instance(equation, str, "equation")
     if product is not None and not callable(product):
         raise InputError(f"product must be None or a function of two tensors, got {product!r}")
-    shapes, plain = [], []
+    shapes: list[Shape | None] = []
+    plain = []
     for name, operand in (("onto", onto), ("a", a), ("b", b)):
         if isinstance(operand, HybridTensor):
             shapes.append(operand._structure.shape)
@@ -73,7 +75,9 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     out, left, right = roles_of(equation)
     target = None if onto is None else _structure(onto, out)
     operands = [_structure(a, left), _structure(b, right)]
-    shape = result_shape(equation, names, (target and target.shape, operands[0].shape, operands[1].shape))
+    shape = result_shape(
+        equation, names, (None if target is None else target.shape, operands[0].shape, operands[1].shape)
+    )
 
     kinds = (type(target), type(operands[0]), type(operands[1]))
     simpler = _simplified(equation, kinds, reduction if product is None else None)
@@ -171,7 +175,7 @@ def _viewed(operand: Operand, labels: str, kept: str, moved: str, dense: int, su
     return values.movedim(list(range(len(kept), len(kept) + summed)), list(range(-summed, 0)))
 
 
-def rows_of(terms: Pattern, role: int, values: Tensor | None, plan: Plan | None = None) -> Tensor:
+def rows_of(terms: Pattern, role: int, values: Tensor | None, plan: AnyPlan | None = None) -> Tensor:
     """Return the row of `values` that each term has in `role`. A `plan` says how many dims make up the rows."""
     if values is None:
         return torch.ones(terms.rows, device=terms.device)

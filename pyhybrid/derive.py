@@ -1,109 +1,181 @@
 """Plans and structures that follow from other structures, each built once and cached on them."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from pyhybrid import planner
+from pyhybrid import deferred, planner
 from pyhybrid.aggregate import counts
-from pyhybrid.cache import Cache, lasting
-from pyhybrid.checks import same_device
+from pyhybrid.cache import Cache
+from pyhybrid.checks import InputError, same_device
+from pyhybrid.deferred import DeferredPlan, Recipe
 from pyhybrid.index import keys
+from pyhybrid.kernels.walk import OUT
+from pyhybrid.modes import deferring, tracing, untraced
+from pyhybrid.ops import AnyPlan
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern, Structure
 from pyhybrid.plan import Plan, Shape
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Structure)
+F = TypeVar("F", bound=Callable[..., Pattern])
+
+_DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
 
 
-def _cached(key: Any, structures: tuple[AnyStructure | None, ...], build: Callable[[], T]) -> T:
-    """Cache on the first structure that is an object. Those of plain tensors count by value."""
-    objects, values = [], [key]
+def derivation(function: F) -> F:
+    """Let a traced graph call a function from patterns to a pattern, through `pattern_from`."""
+    _DERIVATIONS[function.__name__] = function
+    return function
+
+
+def pattern_from(
+    function: Callable[..., Pattern],
+    sources: Sequence[Pattern],
+    shape: Shape,
+    count: int | None,
+    canonical: bool = True,
+) -> Pattern:
+    """Call a `derivation`, whose result has `shape` and, if that is known beforehand, `count` entries."""
+    if deferring():
+        return deferred.entries(Recipe.of(function.__name__, sources, sources[0].device), shape, count, canonical)
+    return function(*sources)
+
+
+def plan_named(name: str, structures: list[Any]) -> Any:
+    """Return the plan that a recipe stands for."""
+    if name == "listed":
+        return plan_of(*structures)
+    return sparse_result(name, *structures[1:])[1] if structures[OUT] is None else plan_onto(name, *structures)
+
+
+def pattern_named(name: str, structures: list[Any]) -> Pattern:
+    """Return the pattern that a recipe stands for."""
+    if name in _DERIVATIONS:
+        return _DERIVATIONS[name](*structures)
+    if name.startswith("*"):
+        return terms_of(plan_named(name[1:], structures))
+    return sparse_result(name, *structures[1:])[0]
+
+
+def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
+    """Build a plan, cached on the first structure that is an object. Those of plain tensors count by value."""
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(_planned, equation, structures)
+    objects, key = [], list[Any]([equation])
     for structure in structures:
         if isinstance(structure, Structure):
             objects.append(structure)
-            values.append(True)
+            key.append(True)
         else:
-            values.append(structure)
-    owner = objects[0].cache if objects else Cache()
-    return owner.get(tuple(values), build, *objects[1:])
+            key.append(structure)
+
+    def build() -> tuple[Plan, Any]:
+        _device(structures)
+        return planner.build(equation, structures)
+
+    return (objects[0].cache if objects else Cache()).get(tuple(key), build, *objects[1:])
 
 
-def _build(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
+def _device(structures: Sequence[AnyStructure | None]) -> torch.device:
     devices = [structure.device for structure in structures if structure is not None]
     for device in devices[1:]:
         same_device(devices[0], device, "the operands")
-    return planner.build(equation, structures)
+    return devices[0]
 
 
-def plan_onto(equation: str, target: AnyStructure, *operands: AnyStructure) -> Plan:
-    """Return the plan that writes the entries of `target`."""
-    structures = (target, *operands)
-    return _cached(equation, structures, lambda: _build(equation, structures)[0])
+def plan_onto(equation: str, *structures: AnyStructure) -> AnyPlan:
+    """Return the plan for a target and its operands."""
+    if deferring():
+        recipe = Recipe.of(equation, structures, _device(structures))
+        return DeferredPlan(recipe, [structure.rows for structure in structures])
+    return _planned(equation, structures)[0]
 
 
-def sparse_result(equation: str, *operands: Pattern) -> tuple[Pattern, Plan]:
+def sparse_result(equation: str, *operands: Pattern) -> tuple[Pattern, AnyPlan]:
     """Return the entries that a term reaches, and the plan that writes them."""
     structures = (None, *operands)
-    plan, pattern = _cached(equation, structures, lambda: _build(equation, structures))
+    if deferring():
+        roles, recipe = planner.roles_of(equation), Recipe.of(equation, structures, _device(operands))
+        sizes = planner.label_sizes(roles, structures)
+        pattern = deferred.entries(recipe, tuple([sizes[label] for label in roles[OUT]]))
+        return pattern, DeferredPlan(recipe, [structure.rows for structure in (pattern, *operands)])
+    plan, pattern = _planned(equation, structures)
     return pattern, plan
 
 
-def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple[Mask, Plan]:
+def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple[Mask, AnyPlan]:
     """Return the mask of the entries that a term reaches, and the plan that writes them."""
     plan = plan_onto(equation, Full(shape, operands[0].device), *operands)
-    if "mask" not in plan.derived:
-        plan.derived["mask"] = lasting(lambda: Mask.around(counts(plan) > 0))
-    return plan.derived["mask"], plan
+    return plan.remember("mask", lambda: Mask.around(counts(plan) > 0)), plan
 
 
-def terms_of(plan: Plan) -> Pattern:
+def terms_of(plan: Any) -> Pattern:
     """Return a plan's terms as the entries of an `[out, left, right]` tensor of flat rows."""
-    if "terms" not in plan.derived:
-        shape = tuple(math.prod(rows) for rows in plan.shapes)
-        plan.derived["terms"] = Pattern(lasting(plan.listed), shape, canonical=False)
-    return plan.derived["terms"]
+    shape = tuple([math.prod(rows) for rows in plan.shapes])
+    if isinstance(plan, DeferredPlan):
+        return deferred.entries(Recipe("*" + plan.recipe.text, *plan.recipe[1:]), shape, canonical=False)
+    return plan.remember("terms", lambda: Pattern(plan.listed(), shape, canonical=False))
 
 
-def plan_of(terms: Pattern) -> Plan:
+def plan_of(terms: Pattern) -> AnyPlan:
     """Return the plan whose terms are the entries of an `[out, left, right]` pattern."""
     out, left, right = terms.shape
+    if deferring():
+        return DeferredPlan(Recipe.of("listed", [terms], terms.device), [(out,), (left,), (right,)])
     return terms.cache.get("plan", lambda: Plan(((out,), (left,), (right,)), terms.tensor.unbind()))
 
 
 def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:
     """Return `build()`, computed once for these structures."""
-    return build() if torch.compiler.is_compiling() else structure.cache.get(key, build, *partners)
+    return build() if tracing() else structure.cache.get(key, build, *partners)
 
 
 def equal(first: Structure, second: Structure) -> bool:
-    """Tell whether two structures of one kind and shape have the same entries."""
-    return first is second or first.cache.get("equal", lambda: torch.equal(first.tensor, second.tensor), second)
+    """Tell whether two structures of one kind and shape are known to have the same entries."""
+    if first is second or deferring():
+        return first is second
+    return first.cache.get("equal", lambda: torch.equal(first.tensor, second.tensor), second)
 
 
-def union(first: S, second: S) -> S:
-    """Return the entries that either of two structures has."""
+def require_equal(first: Structure, second: Structure, message: str) -> None:
+    """Raise unless two structures of one kind and shape have the same entries; in a graph, when it runs."""
+    if first is not second and deferring():
+        torch._check(first.tensor.shape[-1] == second.tensor.shape[-1])
+        torch._assert_async((first.tensor == second.tensor).all(), message)
+    elif not equal(first, second):
+        raise InputError(message)
 
-    def build() -> Any:
-        if isinstance(first, Mask):
-            return Mask.around(first.tensor | second.tensor)
+
+def union(first: Any, second: Any) -> Any:
+    """Return the entries that either of two patterns or masks has."""
+    if equal(first, second):
+        return first
+    if isinstance(first, Mask):
+        return remembered(first, "union", lambda: Mask.around(first.tensor | second.tensor), second)
+    return pattern_from(_union, [first, second], first.shape, None)
+
+
+@derivation
+def _union(first: Pattern, second: Pattern) -> Pattern:
+    def build() -> Pattern:
         both = torch.cat([first.tensor, second.tensor], 1)
         return Pattern(keys.distinct(both.unbind(), first.shape, both.shape[1], first.device)[0], first.shape)
 
-    return first if equal(first, second) else first.cache.get("union", build, second)
+    return first.cache.get("union", build, second)
 
 
 def extended(structure: S, sizes: Shape) -> S:
     """Return the structure with further dims, along which every entry is present."""
 
     def build() -> Any:
-        shape = structure.shape + sizes
+        shape, entries = structure.shape + sizes, structure.tensor
         if isinstance(structure, Mask):
-            return Mask.around(structure.tensor[(..., *[None] * len(sizes))].expand(shape))
-        count = math.prod(sizes)
-        added = keys.decode(torch.arange(count, device=structure.device), sizes).repeat(1, structure.rows[0])
-        return Pattern(torch.cat([structure.tensor.repeat_interleave(count, 1), added]), shape)
+            return Mask.around(entries.view(structure.shape + (1,) * len(sizes)).expand(shape))
+        ranges = [torch.arange(size, device=structure.device) for size in (entries.shape[1], *sizes)]
+        entry, *added = [grid.flatten() for grid in torch.meshgrid(*ranges, indexing="ij")]
+        return Pattern(torch.cat([entries[:, entry], torch.stack(added)]), shape)
 
     return remembered(structure, ("extended", sizes), build)

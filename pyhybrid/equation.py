@@ -51,7 +51,7 @@ def result_shape(equation: str, names: tuple[str, ...], shapes: tuple[Shape | No
 
 
 @memoized
-def parse(equation: str, shapes: tuple[Shape | None, Shape, Shape], plain: tuple[bool, bool, bool]) -> str:
+def parse(equation: str, shapes: tuple[Shape | None, ...], plain: tuple[bool, ...]) -> str:
     """Return a user's equation with `...` spelled out.
 
     `shapes` are the structural shapes of `(onto, a, b)`, or the whole shapes of those that are `plain`.

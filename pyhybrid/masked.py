@@ -11,7 +11,7 @@ from pyhybrid.aggregate import is_integral
 from pyhybrid.base import HybridTensor
 from pyhybrid.cache import version_of
 from pyhybrid.checks import Dims, InputError
-from pyhybrid.ops import under_transform
+from pyhybrid.modes import tracing, under_transform
 from pyhybrid.pattern import Mask
 
 
@@ -63,7 +63,7 @@ class MaskedTensor(HybridTensor[Mask]):
     def _like(self, structure: Mask, values: Tensor | None) -> Self:
         other = super()._like(structure, values)
         other._zeroed, other._filled = False, None
-        if self._padvalue and not _holds(other.dtype, self._padvalue):
+        if self._padvalue and values is not None and not _holds(other.dtype, self._padvalue):
             other._padvalue = 0.0
         return other
 
@@ -81,7 +81,7 @@ class MaskedTensor(HybridTensor[Mask]):
     @property
     def data(self) -> Tensor:
         """The values, with `padvalue` under the mask."""
-        if self._values.requires_grad or torch.compiler.is_compiling() or under_transform():
+        if self._values.requires_grad or tracing() or under_transform():
             return self.fill_masked(self._padvalue)
         version, filled = version_of(self._values), self._filled
         if version is None or torch.is_inference_mode_enabled():
@@ -206,6 +206,13 @@ class MaskedTensor(HybridTensor[Mask]):
             source, ("diagonal", labels, out), lambda: Mask.around(diagonal(source.tensor, labels, out))
         )
         return self._like(mask, diagonal(self._values, labels, out))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"data": self._values, "mask": self._structure.tensor, "padvalue": self._padvalue}
+
+    def _restore(self, arguments: dict[str, Any]) -> Tensor:
+        MaskedTensor.__init__(self, **arguments)
+        return self._structure.tensor
 
     def _entries(self) -> Tensor:
         return self.fill_masked(0)

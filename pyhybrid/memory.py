@@ -13,7 +13,7 @@ _ALWAYS_FITS = 1 << 27
 
 def require(nbytes: int, device: torch.device, what: str, remedy: str) -> None:
     """Raise MemoryError if `nbytes` is more than `device` can hold."""
-    if torch.compiler.is_compiling() or nbytes < _ALWAYS_FITS:
+    if not isinstance(nbytes, int) or torch.compiler.is_dynamo_compiling() or nbytes < _ALWAYS_FITS:
         return
     limit = capacity(device)
     if nbytes > limit:

@@ -4,16 +4,16 @@ A sum of products is linear in each role, so its gradient is the same operation 
 exchanged, to any order. A max or min has no derivative of its own: it gates that sum.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from pyhybrid import kernels
 from pyhybrid.kernels import Kernels, eager
 from pyhybrid.kernels.walk import LEFT, OTHERS, OUT, RIGHT, Leg, Task, Triple, accumulator
+from pyhybrid.modes import under_transform, untraced
 from pyhybrid.plan import Plan, Shape
 
 
@@ -43,8 +43,18 @@ class Call(NamedTuple):
 Reducer = Callable[[Call, Tensor | None, Tensor | None, Triple | None], Tensor]
 
 
+class AnyPlan(Protocol):
+    """A plan, or its stand-in during tracing, which has a method `reduce` in place of walks."""
+
+    shapes: tuple[Shape, Shape, Shape]
+    device: torch.device
+
+    def remember(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        """Return what `build` derives from the plan."""
+
+
 def reduce_terms(
-    plan: Plan,
+    plan: Any,
     call: Call,
     first: Tensor | None,
     second: Tensor | None,
@@ -52,6 +62,10 @@ def reduce_terms(
     backend: Kernels | None = None,
 ) -> Tensor:
     """Reduce `first * second` over a plan's terms, differentiably. For `mul`, no factor may be zero."""
+    if not isinstance(plan, Plan):
+        return plan.reduce(call, first, second, gate)
+    if torch.compiler.is_dynamo_compiling():  # after a graph break
+        return untraced(reduce_terms, plan, call, first, second, gate, backend)
     if _transformed(first) or _transformed(second):
         return _composed(plan, call, first, second, gate)
     backend = backend or kernels.kernels_for(plan.device)
@@ -64,11 +78,6 @@ def wants_gradient(first: Tensor | None, second: Tensor | None) -> bool:
     """Tell whether autograd is recording either operand."""
     needed = (first is not None and first.requires_grad) or (second is not None and second.requires_grad)
     return needed and torch.is_grad_enabled()
-
-
-def under_transform() -> bool:
-    """Tell whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _transformed(values: Tensor | None) -> bool:
@@ -115,8 +124,8 @@ def gradients(ctx: Any, upstream: Tensor, reduce: Reducer) -> list[Tensor | None
             results.append(None)
             continue
         other = None if other is None or reduction == "mul" else other.conj()
-        operands = (upstream, other) if role < OTHERS[role][1 - side] else (other, upstream)
-        gradient = reduce(Call(form, OTHERS[role][side], "sum", ctx.dtypes[side]), *operands, gate)
+        x, y = (upstream, other) if role < OTHERS[role][1 - side] else (other, upstream)
+        gradient = reduce(Call(form, OTHERS[role][side], "sum", ctx.dtypes[side]), x, y, gate)
         if reduction == "mul":  # A NaN that is in no term, such as padding, stays out of the gradient.
             gradient = gradient / torch.where(own.isnan() & (gradient == 0), 1, own.conj())
         results.append(gradient)
@@ -160,14 +169,16 @@ def _composed(plan: Plan, call: Call, first: Tensor | None, second: Tensor | Non
         return reduce(call, first, second, gate)
     # torch differentiates its own extrema and products wrongly or not at all, so take the value from
     # them and the derivative from a sum.
-    fixed = _detached((first, second))
-    out, total = reduce(call, *fixed, None), call._replace(reduction="sum")
+    x, y = _detached((first, second))
+    out, total = reduce(call, x, y, None), call._replace(reduction="sum")
     if call.reduction == "mul":
         for role, values in ((LEFT, first), (RIGHT, second)):
             if values is not None:
                 growth = torch.where(values.isfinite(), values / values.detach(), 1).log()
-                out = out * reduce(total, *((growth, None) if role == LEFT else (None, growth)), None).exp()
+                out = (
+                    out * reduce(total, growth if role == LEFT else None, growth if role == RIGHT else None, None).exp()
+                )
         return out
-    gate = (out, *fixed)
+    gate = (out, x, y)
     mean = reduce(total, first, second, gate) / reduce(total._replace(role=OUT), None, None, gate).clamp_min(1)
     return torch.where(out.isfinite(), out + (mean - mean.detach()), mean)

@@ -1,6 +1,7 @@
 """Structures say which entries a tensor has. Tensors that share one share its plans."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from pyhybrid import cache, checks
 from pyhybrid.checks import InputError
 from pyhybrid.kernels import kernels_for
+from pyhybrid.modes import deferring, lasting, tracing, untraced, unwrapped
 from pyhybrid.plan import Shape
 
 
@@ -19,6 +21,8 @@ class Structure:
         self.tensor, self.shape = tensor, shape
         self._cache: cache.Cache | None = None
         self._shown: tuple[Tensor, int | None] | None = None
+        if not tracing():
+            _OWNERS[id(tensor)] = self
 
     @property
     def device(self) -> torch.device:
@@ -39,13 +43,13 @@ class Structure:
 
     def shown(self) -> Tensor:
         """Return a copy of `tensor` for users. One that they wrote to is replaced."""
-        if torch.compiler.is_compiling():
+        if tracing():
             return self.tensor.clone()
         shown = self._shown
         if shown is None or shown[0]._version != shown[1]:
-            copy = cache.lasting(self.tensor.clone)
+            copy = lasting(self.tensor.clone)
             shown = self._shown = copy, copy._version
-            _SHOWN_BY[id(copy)] = self
+            _OWNERS[id(copy)] = self
         return shown[0]
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
@@ -54,19 +58,53 @@ class Structure:
             return self
         # Kernels trust a structure at once, so a copy to the host must have arrived.
         non_blocking = non_blocking and device.type != "cpu"
-        return self.cache.get(device, lambda: self.holding(self.tensor.to(device, non_blocking=non_blocking)))
+        if tracing():
+            return type(self)(self.tensor.to(device), self.shape)
+        return self._copied(device, lambda: self.tensor.to(device, non_blocking=non_blocking))
 
-    def holding(self, tensor: Tensor) -> Any:
-        """Return the structure for a copy of `tensor`."""
-        return type(self)(tensor, self.shape)
+    def pinned(self) -> Any:
+        """Return the same entries in page-locked memory."""
+        return self._copied("pinned", self.tensor.pin_memory)
+
+    def _copied(self, place: object, copy: Callable[[], Tensor]) -> Any:
+        # Tensors that share a structure share its copy too, but a data set must not keep GPU memory alive.
+        copies = self.cache.get("copies", weakref.WeakValueDictionary[object, Structure])
+        return copies.get(place) or copies.setdefault(place, type(self)(lasting(copy), self.shape))
+
+    def lent(self) -> Tensor:
+        """Return a copy of `tensor` for a compiled graph to own, which `restored` will recognise."""
+        copy = self.tensor.clone()
+        _LENT.get(None, lambda: self, copy)
+        return copy
+
+    @classmethod
+    def restored(cls, tensor: Tensor, shape: Shape, canonical: bool) -> Any:
+        """Return the structure of a tensor that came through a graph: the one it belongs to, or a validated new one."""
+        owner = _OWNERS.get(id(tensor))
+        if isinstance(owner, cls) and owner.tensor is tensor and owner.shape == shape:
+            return owner
+        lender = _LENT.find(None, tensor)
+        if isinstance(lender, cls) and lender.shape == shape and cache.unchanged(tensor, lender.tensor, None):
+            return lender
+        structure = cache.from_tensor(tensor, (cls, shape), lambda copy: cls.checked(copy, shape, "indices"), False)
+        if canonical and not getattr(structure, "canonical", True):
+            raise InputError("the graph was traced for sorted, distinct indices, and got others")
+        return structure
+
+    @classmethod
+    def checked(cls, tensor: Tensor, shape: Any, argument: str) -> Any:
+        """Return the structure of a tensor, which is validated but not copied."""
+        raise NotImplementedError
 
 
-_SHOWN_BY: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
+#: The structure that each private or shown tensor belongs to, by the tensor's id.
+_OWNERS: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
+_LENT = cache.Cache()
 
 
 def _origin(tensor: Tensor) -> Structure | None:
     """Return the structure that handed out `tensor`, if it still has the same contents."""
-    structure = _SHOWN_BY.get(id(tensor))
+    structure = _OWNERS.get(id(tensor))
     shown = structure and structure._shown
     if structure and shown and shown[0] is tensor and cache.unchanged(tensor, structure.tensor, shown[1]):
         return structure
@@ -94,19 +132,35 @@ class Pattern(Structure):
 
         One dim may be given as a vector.
         """
+        if deferring() and shape is not None:
+            return cls.checked(indices, shape, argument)
+        if tracing():
+            return untraced(cls.of, indices, shape, argument)
         origin = _origin(indices)
         if isinstance(origin, Pattern) and origin.shape == shape:
             return origin
         return cache.from_tensor(indices, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
 
     @classmethod
-    def checked(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+    def checked(cls, tensor: Tensor, shape: Shape | None, argument: str) -> "Pattern":
         """Validate indices, which are not copied. Without a shape, the smallest that holds them is taken."""
+        if deferring():
+            # The operators validate them when the graph runs, and find the sizes given as -1.
+            coordinates = tensor[None] if tensor.ndim == 1 else tensor
+            return cls(coordinates, (-1,) * coordinates.shape[0] if shape is None else shape, canonical=False)
+        return lasting(cls._surveyed, unwrapped(tensor), None if shape and shape[0] < 0 else shape, argument)
+
+    @classmethod
+    def _surveyed(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
         coordinates = (indices[None] if indices.ndim == 1 else indices).long().contiguous()
+        if shape is not None and len(shape) != coordinates.shape[0]:
+            raise InputError(f"{argument} has {coordinates.shape[0]} rows, for a shape of {len(shape)} dims")
+        if coordinates.is_meta and shape is not None:
+            return cls(coordinates, shape)
         dims, entries = coordinates.shape
         if not dims or not entries:
             return cls(coordinates, (0,) * dims if shape is None else shape, entries <= 1)
-        lows, highs, canonical = kernels_for(coordinates.device).index.survey(coordinates)
+        lows, highs, canonical = kernels_for(coordinates.device).keys.survey(coordinates)
         if shape is None:
             shape = tuple(min(high + 1, 2**63 - 1) for high in highs)
         for dim in range(dims):
@@ -129,11 +183,23 @@ class Mask(Structure):
         mask = checks.tensor(mask, argument)
         if mask.dtype is not torch.bool:
             raise InputError(f"{argument} has dtype {mask.dtype}; pass booleans, True where an entry is valid")
+        if deferring():
+            return cls.around(mask.clone())
+        if tracing():
+            return untraced(cls.of, mask, argument)
         origin = _origin(mask)
         if isinstance(origin, Mask):
             return origin
+        shape = tuple(mask.shape)
+        return cache.from_tensor(mask, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
+
+    @classmethod
+    def checked(cls, tensor: Tensor, shape: Shape, argument: str) -> "Mask":
+        """Validate a mask."""
+        if tensor.dtype is not torch.bool or tensor.shape != shape:
+            raise InputError(f"a mask of shape {list(shape)} was expected, not {tensor.dtype} {list(tensor.shape)}")
         # A boolean made by viewing bytes may hold more than 0 and 1, and the kernels count with it.
-        return cache.from_tensor(mask, cls, lambda copy: cls.around(copy.view(torch.uint8).bool()))
+        return cls.around(tensor.view(torch.uint8).bool())
 
     @classmethod
     def around(cls, mask: Tensor) -> "Mask":

@@ -1,18 +1,20 @@
 """The terms of a product, grouped by each role on first need."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from pyhybrid import memory
-from pyhybrid.cache import lasting
+from pyhybrid.cache import once
 from pyhybrid.kernels import eager, kernels_for
 from pyhybrid.kernels.tables import Groups
 from pyhybrid.kernels.walk import OTHERS, OUT, Axis, Grid, Triple, Walk, index_dtype
+from pyhybrid.modes import lasting
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 
 
@@ -43,7 +45,7 @@ class Plan:
     first column, where the terms come in that order.
     """
 
-    __slots__ = ("_layout", "_terms", "_walks", "derived", "device", "shapes")
+    __slots__ = ("_derived", "_layout", "_terms", "_walks", "device", "shapes")
 
     def __init__(
         self,
@@ -56,10 +58,13 @@ class Plan:
         dtype = index_dtype(max(map(math.prod, shapes)))
         self._terms = [column if column.dtype is dtype else column.to(dtype) for column in terms]
         self._walks: list[Walk | None] = [None] * 3
-        #: For whatever the layers above derive from the plan.
-        self.derived: dict[Any, Any] = {}
+        self._derived: dict[Hashable, Any] = {}
         if by_output is not None:
             self._walks[OUT] = self._walk(OUT, by_output._replace(first=self._terms[1], second=self._terms[-1]))
+
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return what the layers above derive from the plan, building it on first need."""
+        return once(self._derived, key, build)
 
     def walk(self, role: int) -> Walk:
         """Return the terms grouped by the rows of `role`."""
@@ -84,7 +89,7 @@ class Plan:
         if self._layout is not None and groups:
             labels = [self._layout.labels[name] for name in self._layout.axes[role]]
             groups = 1 + sum((label.size - 1) * label.strides[role] for label in labels if label.listed)
-        index = kernels_for(self.device).index
+        index = kernels_for(self.device).keys
         return self._walk(role, index.group(self._terms[role], groups, columns[0], columns[-1]))
 
     def _walk(self, role: int, groups: Groups) -> Walk:
@@ -103,7 +108,8 @@ class Plan:
                 [axis(label) for name, label in labels.items() if not label.listed and name not in axes[role]]
             )
             listed = any(label.listed for label in labels.values())
-            walk.grid = Grid(outer, inner, (masks[role], masks[first], masks[second]), listed)
+            span = math.prod(axis.size for axis in inner)
+            walk.grid = Grid(outer, inner, (masks[role], masks[first], masks[second]), listed, span)
         return walk
 
 

@@ -56,7 +56,7 @@ def build(equation: str, structures: Sequence[AnyStructure | None]) -> tuple[Pla
     shapes = [structure.rows for structure in present if structure is not None] + [()]
     grids = [role for role in range(len(roles)) if role not in terms.rows]
 
-    labels, axes, masks = {}, list[Sequence[str]](roles), [None, None, None]
+    labels, axes, masks = {}, list[Sequence[str]](roles), list[Tensor | None]([None] * 3)
     strides = {role: dict(zip(roles[role], keys.strides_of(shapes[role]), strict=True)) for role in grids}
     columns = dict(terms.rows)
     for role, structure in enumerate(present):

@@ -9,6 +9,7 @@ from torch import Tensor
 from pyhybrid import checks, derive, memory
 from pyhybrid.aggregate import aggregate
 from pyhybrid.checks import InputError
+from pyhybrid.modes import tracing
 from pyhybrid.pattern import Full, Pattern
 from pyhybrid.sparse import coalesced
 
@@ -69,7 +70,10 @@ def ptr2batch(ptr: Tensor, dim_size: int | None = None) -> Tensor:
     """
     ptr = checks.indices(ptr, "ptr", ("groups + 1",)).long()
     counts = ptr.diff()
-    if not torch.compiler.is_compiling():
+    if tracing():
+        valid = (ptr[0] == 0) & (counts >= 0).all() & (ptr[-1] == (ptr[-1] if dim_size is None else dim_size))
+        torch._assert_async(valid, "ptr must start at 0, never fall, and end at dim_size")
+    else:
         if not len(ptr) or ptr[0] != 0 or (ptr[1:] < ptr[:-1]).any():
             raise InputError(f"ptr must start at 0 and never fall, got {ptr}")
         end = int(ptr[-1])

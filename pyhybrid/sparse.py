@@ -30,6 +30,13 @@ def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str)
     return pattern, [None if part is None else aggregate(plan, part, None, reduction) for part in values]
 
 
+@derive.derivation
+def _claimed_canonical(listing: Pattern) -> Pattern:
+    if not listing.canonical:
+        raise InputError("is_coalesced is True, but indices are unsorted or repeat; pass is_coalesced=False")
+    return listing
+
+
 class SparseTensor(HybridTensor[Pattern]):
     """A tensor that stores only some entries of its leading dims. Absent entries take no part in any operation.
 
@@ -63,8 +70,8 @@ class SparseTensor(HybridTensor[Pattern]):
                 coordinates = coordinates.to(values.device)
         sparse_shape = _sparse_shape(coordinates, values, None if shape is None else checks.sizes(shape, "shape"))
         listing = Pattern.of(coordinates, sparse_shape, "indices")
-        if is_coalesced and not listing.canonical:
-            raise InputError("is_coalesced is True, but indices are unsorted or repeat; pass is_coalesced=False")
+        if is_coalesced:
+            listing = derive.pattern_from(_claimed_canonical, [listing], listing.shape, listing.rows[0])
         self._structure, (self._values,) = coalesced(listing, [values], reduction)
 
     @classmethod
@@ -196,6 +203,13 @@ class SparseTensor(HybridTensor[Pattern]):
         pattern, plan = derive.sparse_result(f"{source}->{out}", self._structure)
         diagonal = self._like(pattern, None if self._values is None else aggregate(plan, self._values, None, "sum"))
         return diagonal if return_sparse else diagonal.to_dense()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"indices": self._structure.tensor, "values": self._values, "shape": list(self._structure.shape)}
+
+    def _restore(self, arguments: dict[str, Any]) -> Tensor:
+        SparseTensor.__init__(self, is_coalesced=True, **arguments)
+        return self._structure.tensor
 
     def _entries(self) -> Tensor:
         return torch.ones(self.nnz, device=self.device) if self._values is None else self._values

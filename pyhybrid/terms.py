@@ -8,6 +8,7 @@ from pyhybrid.cache import Cache, from_tensor
 from pyhybrid.checks import InputError
 from pyhybrid.equation import letters, pairing
 from pyhybrid.index import joins
+from pyhybrid.modes import deferring, untraced
 from pyhybrid.pattern import Pattern
 from pyhybrid.plan import Shape
 
@@ -15,7 +16,7 @@ _COORDINATES = ("sparse_dim", "nnz")
 
 
 def _raw(indices: Tensor, argument: str) -> Pattern:
-    return Pattern.checked(checks.indices(indices, argument, _COORDINATES), None, argument)
+    return untraced(Pattern.checked, checks.indices(indices, argument, _COORDINATES), None, argument)
 
 
 def spspmm_ind(ind1: Tensor, dim1: int, ind2: Tensor, dim2: int, is_k2_sorted: bool = False) -> tuple[Tensor, Tensor]:
@@ -33,7 +34,7 @@ def spspmm_ind(ind1: Tensor, dim1: int, ind2: Tensor, dim2: int, is_k2_sorted: b
     size = max(left.shape[dim1], right.shape[dim2])
     left.shape, right.shape = ((*p.shape[:dim], size, *p.shape[dim + 1 :]) for p, dim in ((left, dim1), (right, dim2)))
     pattern, plan = derive.sparse_result(pairing(len(left.shape), dim1, len(right.shape), dim2, 0), left, right)
-    return pattern.tensor, plan.listed()
+    return pattern.tensor, derive.terms_of(plan).tensor
 
 
 def _positions(target: Pattern, source: Pattern) -> Tensor:
@@ -47,16 +48,19 @@ def _positions(target: Pattern, source: Pattern) -> Tensor:
         joins.Table(dict(zip(labels, pattern.tensor.unbind(), strict=True)), pattern.rows[0], pattern.device)
         for pattern in (source, target)
     ]
-    found, positions = joins.pairs(*tables, dict(zip(labels, map(max, target.shape, source.shape), strict=True)))
+    found, positions = joins.pairs(
+        tables[0], tables[1], dict(zip(labels, map(max, target.shape, source.shape), strict=True))
+    )
     return torch.full(source.rows, -1, device=source.device).index_put_((found,), positions.long())
 
 
+@derive.derivation
 def _sorted_target(listing: Pattern) -> Pattern:
     if listing.canonical:
         return listing
     labels = letters(len(listing.shape))
     pattern = derive.sparse_result(f"{labels}->{labels}", listing)[0]
-    if not torch.compiler.is_compiling() and pattern.rows != listing.rows:
+    if pattern.rows != listing.rows:
         raise InputError(f"tar_ind has {listing.rows[0]} entries, only {pattern.rows[0]} of them distinct; coalesce it")
     return pattern
 
@@ -123,30 +127,38 @@ def given(
         if tar_ind.shape[0] != len(shape):
             raise InputError(f"tar_ind has {tar_ind.shape[0]} rows; the result has {len(shape)} sparse dims")
         wanted = Pattern.of(tar_ind, shape, "tar_ind")
+    target = wanted and derive.pattern_from(_sorted_target, [wanted], shape, wanted.rows[0])
     if wanted is not None and acd is not None:
         source, listed = wanted, listing(acd, "acd", wanted, left, right)
     elif bcd is not None:
         source = derive.sparse_result(equation, left, right)[0]
         listed = listing(bcd, "bcd", source, left, right)
     else:
-        assert wanted is not None
-        return _sorted_target(wanted), None
-    target = source if wanted is None else _sorted_target(wanted)
-    if target is source:
-        return target, listed
+        assert target is not None
+        return target, None
+    if target is None or target is source:
+        return source, listed
+    return target, derive.pattern_from(
+        _redirected, [listed, source, target], target.rows + listed.shape[1:], None, False
+    )
 
-    def retarget() -> Pattern:
+
+@derive.derivation
+def _redirected(listed: Pattern, source: Pattern, target: Pattern) -> Pattern:
+    """Point terms at the entries of `target` in place of those of `source`."""
+
+    def build() -> Pattern:
         terms = _retargeted(listed.tensor, _positions(target, source))
         return Pattern(terms.contiguous(), target.rows + listed.shape[1:], canonical=False)
 
-    return target, derive.remembered(listed, "retargeted", retarget, source, target)
+    return listed.cache.get("redirected", build, source, target)
 
 
 def check_matches(b2a: Tensor, first: Pattern, second: Pattern) -> None:
     """Check that `b2a` says where each entry of `second` is in `first`."""
     b2a = checks.indices(b2a, "b2a", ("B.nnz",))
     checks.same_device(b2a.device, first.device, "b2a and A")
-    if torch.compiler.is_compiling():
+    if deferring():
         return
 
     def agrees(copy: Tensor) -> tuple[Cache, Tensor]:

@@ -15,9 +15,9 @@ def require(package):
 
 
 @pytest.fixture(params=list(BACKENDS))
-def kernels(request):
+def kernels(request, device):
     """Run a test on each back end."""
     require(BACKENDS[request.param].package)
     with pyhybrid.use_kernels(request.param):
-        assert pyhybrid.active_kernels() == request.param
+        assert pyhybrid.active_kernels(device) == request.param
         yield request.param

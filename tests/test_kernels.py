@@ -1,9 +1,6 @@
 """Choosing a back end, long rows, threads and processes."""
 
-import os
-import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,20 +11,13 @@ from pyhybrid import torch_scatter_reduce as scatter
 from pyhybrid.kernels import threads
 from tests.conftest import require
 from tests.oracle import close
+from tests.processes import run
 
 PRODUCT = """
 import torch, pyhybrid
 A = pyhybrid.SparseTensor(torch.arange(30_000).expand(2, -1))
 assert pyhybrid.spmm(A, 1, torch.ones(30_000, 64)).sum() == 30_000 * 64
 """
-
-
-def run(*scripts, flags=(), **environment):
-    code = "\n".join(map(textwrap.dedent, scripts))
-    command = [sys.executable, *flags, "-c", code]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 @pytest.fixture
@@ -37,6 +27,7 @@ def thread_count():
     torch.set_num_threads(before)
 
 
+@pytest.mark.cpu_only
 def test_choosing_kernels(monkeypatch):
     monkeypatch.setenv("PYHYBRID_KERNELS", " Torch")
     assert active_kernels() == "torch"
@@ -44,7 +35,7 @@ def test_choosing_kernels(monkeypatch):
         assert (active_kernels("cpu"), active_kernels("meta")) == ("numba", "torch")
     assert active_kernels() == "torch"
     monkeypatch.setenv("PYHYBRID_KERNELS", "fast")
-    with pytest.raises(InputError, match="PYHYBRID_KERNELS is 'fast'; use one of auto, numba"):
+    with pytest.raises(InputError, match="PYHYBRID_KERNELS is 'fast'; use one of auto, triton, numba"):
         active_kernels()
     with pytest.raises(InputError, match="use_kernels is 'fast'"), use_kernels("fast"):
         pass
@@ -56,6 +47,7 @@ def test_a_missing_back_end_says_how_to_install_it(monkeypatch):
         pass
 
 
+@pytest.mark.cpu_only
 def test_torch_scatter_serves_devices_without_fused_kernels():
     require("torch_scatter")
     script = "import sys, pyhybrid; sys.modules['triton'] = None; print(pyhybrid.active_kernels('cuda'))"
@@ -106,6 +98,7 @@ def results(A, values):
     return [*outs, *torch.autograd.grad(sum(out.square().sum() for out in outs), values, retain_graph=True)]
 
 
+@pytest.mark.cpu_only
 def test_results_repeat_bit_for_bit_whatever_the_thread_count(thread_count):
     padded = [MaskedTensor(torch.randn(2, n, n, c), torch.rand(2, n, n) < 0.9) for n, c in ((30, 64), (300, 1))]
     runs = []
@@ -115,6 +108,7 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(thread_count):
     assert all(torch.equal(first, other) for first, *others in zip(*runs, strict=True) for other in others)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("openmp", [True, False])
 def test_threads_may_share_a_tensor(monkeypatch, openmp):
     expected, shared = results(*workload()), workload()
@@ -125,6 +119,7 @@ def test_threads_may_share_a_tensor(monkeypatch, openmp):
             assert all(map(torch.equal, found, expected))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_workers_after_a_threaded_call():
     expected = results(*workload())[0]
@@ -138,6 +133,7 @@ def test_forked_workers_after_a_threaded_call():
     assert [torch.equal(batch, expected) for batch in batches] == [True, True]
 
 
+@pytest.mark.cpu_only
 def test_the_process_is_left_as_it_was_and_checks_survive_optimisation():
     before = (
         "import multiprocessing, sys, torch; torch.set_num_threads(3); import pyhybrid; print('numba' in sys.modules)"
@@ -153,6 +149,7 @@ def test_the_process_is_left_as_it_was_and_checks_survive_optimisation():
     assert run(before, PRODUCT, after, flags=["-O"]).split() == ["False", "3", "None", "refused"]
 
 
+@pytest.mark.cpu_only
 def test_without_a_writable_cache_folder():
     # Numba tests a folder by making a temporary file in it. File modes would not stop root.
     deny = """
@@ -165,6 +162,7 @@ def test_without_a_writable_cache_folder():
     assert "denied" in run(deny, PRODUCT)
 
 
+@pytest.mark.cpu_only
 def test_processes_may_fill_an_empty_cache_at_once(tmp_path):
     script = """
     import torch, pyhybrid

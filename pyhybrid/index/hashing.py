@@ -10,6 +10,7 @@ from pyhybrid import checks
 from pyhybrid.checks import InputError
 from pyhybrid.index import keys
 from pyhybrid.kernels import kernels_for
+from pyhybrid.modes import lasting, tracing, unwrapped
 
 
 def indicehash(indice: Tensor) -> Tensor:
@@ -68,8 +69,13 @@ def _tight_sizes(dimsize: Tensor | Sequence[int]) -> tuple[int, ...]:
 
 
 def _check_range(coordinates: Tensor, sizes: Sequence[int], argument: str, axis: str) -> None:
-    if coordinates.shape[1] and not torch.compiler.is_compiling():
-        lows, highs, _ = kernels_for(coordinates.device).index.survey(coordinates.contiguous())
+    if tracing():
+        for row, size in zip(coordinates, sizes, strict=True):
+            torch._assert_async(((row >= 0) & (row <= size - 1)).all(), f"{argument} is out of range")
+    elif coordinates.shape[1]:
+        lows, highs, _ = lasting(
+            lambda: kernels_for(coordinates.device).keys.survey(unwrapped(coordinates).contiguous())
+        )
         for dim, size in enumerate(sizes):
             checks.in_range(lows[dim], highs[dim], size, argument, axis.format(dim))
 

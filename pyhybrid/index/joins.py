@@ -38,7 +38,7 @@ def pairs(first: Table, second: Table, sizes: Sizes) -> tuple[Tensor, Tensor]:
     if not first.entries or not second.entries:
         nothing = keys.positions(0, first.device)
         return nothing, nothing
-    index = kernels_for(first.device).index
+    index = kernels_for(first.device).keys
     (queries, stored), bound = _keys(first.shared(second), sizes, first, second)
     if keys.is_compact(bound, first.entries + second.entries):
         order = keys.positions(second.entries, first.device)
@@ -68,7 +68,7 @@ def triples(target: Table, left: Table, right: Table, sizes: Sizes) -> tuple[Ten
         if len(used) < len(table.columns):
             return _triples_with_own_labels(target, [left, right], side, used, sizes)
     device = target.device
-    index = kernels_for(device).index
+    index = kernels_for(device).keys
     if not (target.entries and left.entries and right.entries):
         nothing = keys.positions(0, device)
         return nothing, index.group(nothing, target.entries, nothing, nothing)
@@ -106,4 +106,4 @@ def _triples_with_own_labels(
     columns = [found.first[terms], found.second[terms]]
     columns[side] = runs.groups.first[slots]
     owners = owners[terms].to(index_dtype(target.entries))
-    return owners, kernels_for(table.device).index.group(owners, target.entries, *columns)
+    return owners, kernels_for(table.device).keys.group(owners, target.entries, *columns)

@@ -52,7 +52,7 @@ def compact(keys: list[Tensor], bound: int) -> tuple[list[Tensor], int]:
 
 def _rank(keys: list[Tensor], bound: int) -> tuple[list[Tensor], int]:
     joined = torch.cat(keys)
-    runs = kernels_for(joined.device).index.sort_runs(joined, bound)
+    runs = kernels_for(joined.device).keys.sort_runs(joined, bound)
     ranks = torch.empty_like(joined).scatter_(0, runs.groups.first.long(), runs.owners.long())
     return list(ranks.split([len(key) for key in keys])), len(runs.distinct)
 
@@ -78,7 +78,7 @@ def distinct(columns: Sequence[Tensor], sizes: Sequence[int], count: int, device
     rounded = [1 << max(size - 1, 0).bit_length() for size in sizes]
     decodes = math.prod(rounded) <= _KEY_LIMIT
     (keys,), bound = encode([columns], rounded if decodes else sizes, [count], device)
-    runs = kernels_for(device).index.sort_runs(keys, bound)
+    runs = kernels_for(device).keys.sort_runs(keys, bound)
     if decodes:
         return decode(runs.distinct, rounded), runs
     leaders = runs.groups.first[runs.groups.pointers[:-1]]

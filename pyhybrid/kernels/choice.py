@@ -18,7 +18,7 @@ class Backend(NamedTuple):
     """Where a back end's kernels are, and what they need."""
 
     rows: str
-    index: str
+    keys: str
     package: str
     devices: tuple[str, ...] | None
     fused: bool
@@ -27,6 +27,7 @@ class Backend(NamedTuple):
 
 #: In order of preference.
 BACKENDS = {
+    "triton": Backend("gpu", "eager_index", "triton", ("cuda",), True, "pip install triton"),
     "numba": Backend("cpu", "cpu", "numba", ("cpu",), True, "pip install numba"),
     "torch_scatter": Backend(
         "scatter",
@@ -45,7 +46,7 @@ class Kernels(NamedTuple):
 
     name: str
     rows: ModuleType
-    index: ModuleType
+    keys: ModuleType
     fused: bool
 
 
@@ -56,7 +57,7 @@ requested: ContextVar[str | None] = ContextVar("pyhybrid_kernels", default=None)
 def use_kernels(name: str) -> Iterator[None]:
     """Run the calls in a block, and their backward passes, on one back end.
 
-    `name` is `"numba"`, `"torch_scatter"`, `"torch"`, or `"auto"` for the best one that serves each
+    `name` is `"numba"`, `"triton"`, `"torch_scatter"`, `"torch"`, or `"auto"` for the best one that serves each
     device. The choice holds for the current thread, and overrides the variable `PYHYBRID_KERNELS`.
 
     >>> with use_kernels("torch"):
@@ -105,13 +106,29 @@ def _checked(name: str, source: str) -> str:
 @functools.cache
 def _load(request: str, device: torch.device) -> Kernels:
     request = _checked(request, "PYHYBRID_KERNELS")
-    for name in sorted(BACKENDS, key=lambda name: name != request):
+    if request == "triton" and importlib.import_module("triton").knobs.runtime.interpret:
+        return _loaded(request)  # Triton's interpreter takes CPU tensors.
+    return _best(sorted(BACKENDS, key=lambda name: name != request), device)
+
+
+@functools.cache
+def after(name: str, device: torch.device) -> Kernels:
+    """Return the best back end for `device` other than `name`, for the dtypes that that one lacks."""
+    return _best([other for other in BACKENDS if other != name], device)
+
+
+def _best(names: list[str], device: torch.device) -> Kernels:
+    for name in names:
         backend = BACKENDS[name]
         if backend.devices is None or device.type in backend.devices:
             try:
                 importlib.import_module(backend.package)
             except (ImportError, OSError):
                 continue
-            rows, index = (importlib.import_module(f"pyhybrid.kernels.{module}") for module in backend[:2])
-            return Kernels(name, rows, index, backend.fused)
+            return _loaded(name)
     raise AssertionError("plain torch serves every device")
+
+
+def _loaded(name: str) -> Kernels:
+    rows, index = (importlib.import_module(f"pyhybrid.kernels.{module}") for module in BACKENDS[name][:2])
+    return Kernels(name, rows, index, BACKENDS[name].fused)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from pyhybrid.cache import lasting
 from pyhybrid.kernels.walk import OUT, Axis, Leg, Task, Triple, Walk, accumulator, neutral
+from pyhybrid.modes import lasting
 
 Terms = tuple[Tensor, Tensor, Tensor]
 #: `(out, owners, messages, reduction, whether the owners are sorted)` to `out` with the messages taken in.
@@ -75,7 +75,7 @@ def reduce_rows(
 
 def may_drift(walk: Walk) -> bool:
     """Tell whether some row is too long to be summed term by term in float32."""
-    return walk.longest * (walk.grid.span if walk.grid else 1) > _DRIFTS_FROM
+    return walk.most_candidates > _DRIFTS_FROM
 
 
 def _as_legs(tensors: Triple, legs: tuple[Leg, ...]) -> list[Tensor | None]:
@@ -98,9 +98,7 @@ def _multiply(factors: list[Tensor | None], dtype: torch.dtype, device: torch.de
 
 def term_blocks(walk: Walk, block: int) -> Iterator[Terms]:
     """Yield the rows `(own, first, second)` of all terms that the masks allow, at most `block` at a time."""
-    if "owners" not in walk.derived:
-        walk.derived["owners"] = lasting(lambda: torch.repeat_interleave(walk.pointers.diff().long()))
-    owners, grid = walk.derived["owners"], walk.grid
+    owners, grid = walk.remember("owners", lambda: torch.repeat_interleave(walk.pointers.diff().long())), walk.grid
     if grid is None:
         for start in range(0, len(owners), block):
             yield owners[start : start + block], walk.first[start : start + block], walk.second[start : start + block]
@@ -111,10 +109,10 @@ def term_blocks(walk: Walk, block: int) -> Iterator[Terms]:
     axes = (*free, *grid.inner)
     candidates = len(owners) * math.prod(axis.size for axis in axes)
     for start in range(0, candidates, block):
-        yield lasting(_allowed, walk, axes, start, min(start + block, candidates))
+        yield lasting(_allowed, walk, owners, axes, start, min(start + block, candidates))
 
 
-def _allowed(walk: Walk, axes: tuple[Axis, ...], start: int, stop: int) -> Terms:
+def _allowed(walk: Walk, owners: Tensor, axes: tuple[Axis, ...], start: int, stop: int) -> Terms:
     assert walk.grid is not None
     position = torch.arange(start, stop, device=walk.pointers.device)
     rows = position.new_zeros(3, stop - start)
@@ -123,7 +121,7 @@ def _allowed(walk: Walk, axes: tuple[Axis, ...], start: int, stop: int) -> Terms
         for row, stride in zip(rows, strides, strict=True):
             if stride:
                 row.add_(step, alpha=stride)
-    rows += torch.stack([base[position] for base in (walk.derived["owners"], walk.first, walk.second)])
+    rows += torch.stack([base[position] for base in (owners, walk.first, walk.second)])
     allowed = [mask[row] for mask, row in zip(walk.grid.masks, rows, strict=True) if mask is not None]
     own, first, second = rows[:, torch.stack(allowed).all(0)] if allowed else rows
     return own, first, second

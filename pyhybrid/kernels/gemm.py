@@ -22,46 +22,52 @@ def suits(walk: Walk, task: Task, fused: bool) -> bool:
         return False
     if not fused:
         return True
-    if "fill" not in walk.derived:
-        walk.derived["fill"] = math.prod(
-            int(mask.count_nonzero()) / len(mask) for mask in grid.masks if mask is not None
-        )
+    fills = _fills(walk, grid)
+    if not walk.pointers.is_cpu and fills[1] * fills[2] < 1:
+        return False  # Checking that zeros can stand in for the padding would wait for the device.
     rows = math.prod(axis.size for axis in grid.outer if not axis.second)
     columns = math.prod(axis.size for axis in grid.outer if not axis.first)
     channels = max(math.prod(leg) for leg in task.legs)
     # Nanoseconds for one candidate term, all channels together. Moving channels to the front is paid by the element.
     moves = (1 / rows + 1 / columns + 1 / grid.span) * (1.0 if channels > 1 else 0.3)
     by_gemm = channels * (0.008 + moves) + 50_000 / (walk.rows * grid.span)
-    by_rows = 0.3 + math.sqrt(walk.derived["fill"]) * (0.2 + channels * 0.03)
+    by_rows = 0.3 + math.sqrt(math.prod(fills)) * (0.2 + channels * 0.03)
     return by_gemm < by_rows
+
+
+def _fills(walk: Walk, grid: Grid) -> list[float]:
+    """Return the share of each mask that is True."""
+    return walk.remember(
+        "fills", lambda: [1.0 if mask is None else int(mask.count_nonzero()) / len(mask) for mask in grid.masks]
+    )
 
 
 def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor) -> Tensor | None:
     """Return the sum of products, or None if zeros cannot stand in for the padding."""
     grid = walk.grid
     assert grid is not None
-    dtype, own_leg = accumulator(task.dtype), task.legs[0]
+    dtype, own_leg, fills = accumulator(task.dtype), task.legs[0], _fills(walk, grid)
     outer, count = len(grid.outer), len(grid.outer) + len(grid.inner)
-    x, y = (_unfold(grid, task, side, values.to(dtype)) for side, values in ((1, first), (2, second)))
+    x, y = (_unfold(grid, task, side, values.to(dtype), fills[side]) for side, values in ((1, first), (2, second)))
     kept = [*range(outer), *(count + n for n in range(2) if own_leg[n] > 1)]
     with torch.autocast(first.device.type, enabled=False):
         out = torch.einsum(*x, *y, kept)
     # A zero that stands for padding turns an infinity into NaN.
-    if any(mask is not None for mask in grid.masks[1:]) and not out.sum().isfinite():
+    if fills[1] * fills[2] < 1 and not out.sum().isfinite():
         return None
     result = out.new_empty(task.shape, dtype=task.dtype)
     result.view(out.shape).copy_(out)
-    if grid.masks[0] is not None:
+    if grid.masks[0] is not None and fills[0] < 1:
         result.view(walk.rows, -1).masked_fill_(~grid.masks[0][:, None], 0)
     return result
 
 
-def _unfold(grid: Grid, task: Task, side: int, values: Tensor) -> tuple[Tensor, list[int]]:
+def _unfold(grid: Grid, task: Task, side: int, values: Tensor, fill: float) -> tuple[Tensor, list[int]]:
     """Return an operand with zeros for padding and a dim for each axis that it varies along, and those axes."""
     leg, mask = task.legs[side], grid.masks[side]
     width = math.prod(leg)
     values = values.reshape(-1, width)
-    values = (values if mask is None else values.where(mask[:, None], 0)).contiguous()
+    values = (values if mask is None or fill == 1 else values.where(mask[:, None], 0)).contiguous()
     axes = [(axis.size, axis[side + 1] * width) for axis in grid.outer + grid.inner]
     axes += [(leg.heads, leg.channels), (leg.channels, 1)]
     labels = [label for label, (size, stride) in enumerate(axes) if stride and size > 1]

@@ -8,7 +8,6 @@ import torch
 import torch_scatter
 from torch import Tensor
 
-from pyhybrid.cache import lasting
 from pyhybrid.kernels import eager
 from pyhybrid.kernels.walk import Task, Triple, Walk
 
@@ -36,17 +35,16 @@ def _spmm(walk: Walk, task: Task, weights: Tensor | None, weight_rows: Tensor, d
     import torch_sparse
 
     dense = dense.reshape(-1, math.prod(task.legs[0])).to(task.dtype).resolve_neg()
-    if ("csr", side) not in walk.derived:
-        walk.derived["csr", side] = lasting(
-            lambda: torch_sparse.SparseTensor(
-                rowptr=walk.pointers.long(),
-                col=getattr(walk, side).long(),
-                sparse_sizes=(walk.rows, len(dense)),
-                is_sorted=True,
-                trust_data=True,
-            )
-        )
-    matrix = walk.derived["csr", side]
+    matrix = walk.remember(
+        side,
+        lambda: torch_sparse.SparseTensor(
+            rowptr=walk.pointers.long(),
+            col=getattr(walk, side).long(),
+            sparse_sizes=(walk.rows, len(dense)),
+            is_sorted=True,
+            trust_data=True,
+        ),
+    )
     if weights is not None:
         matrix = matrix.set_value(weights.detach().reshape(-1).index_select(0, weight_rows).to(task.dtype), "csr")
     return torch.ops.aten._unsafe_view(torch_sparse.matmul(matrix, dense.detach()), task.shape)

@@ -8,6 +8,7 @@ the process's settings as they were.
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -26,7 +27,7 @@ def available() -> int:
     return torch.get_num_threads() if os.getpid() == _IMPORTING_PROCESS else 1
 
 
-def run(function: "ctypes._CFuncPtr", argument: int, threads: int) -> None:
+def run(function: Callable[[int], None], argument: int, threads: int) -> None:
     """Call `function(argument)` once on each of `threads` threads, without the GIL."""
     if _fork_team is not None:
         _fork_team(function, argument, threads, 0)

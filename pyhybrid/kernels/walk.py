@@ -6,11 +6,16 @@ the same kernel with the roles exchanged.
 """
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from pyhybrid.cache import once
+
+T = TypeVar("T")
 
 OUT, LEFT, RIGHT = range(3)
 #: For each role, the two that it reads: a kernel's `first` and `second`.
@@ -41,11 +46,8 @@ class Grid(NamedTuple):
     masks: Triple
     #: False where no operand is sparse, and the list is the single term (0, 0).
     listed: bool
-
-    @property
-    def span(self) -> int:
-        """How many times each listed term is repeated in a row."""
-        return math.prod(axis.size for axis in self.inner)
+    #: The number of positions on the inner axes.
+    span: int
 
 
 @dataclass(eq=False, slots=True)
@@ -64,8 +66,16 @@ class Walk:
     #: The most terms in one group.
     longest: int
     grid: Grid | None = None
-    #: For whatever a back end derives from the walk.
-    derived: dict[Any, Any] = field(default_factory=dict)
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def most_candidates(self) -> int:
+        """The most terms in one row, before the masks."""
+        return self.longest if self.grid is None else self.longest * self.grid.span
+
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Return what a back end derives from the walk, building it on first need."""
+        return once(self._derived, key, build)
 
 
 class Leg(NamedTuple):

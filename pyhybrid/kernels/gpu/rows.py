@@ -1,0 +1,71 @@
+"""Prepares and launches the row loop. Nothing here waits for the device once a walk has been used."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pyhybrid.kernels import choice, fused
+from pyhybrid.kernels.gpu import row_loop
+from pyhybrid.kernels.walk import OUT, Leg, Task, Triple, Walk, accumulator, neutral
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+#: A tile takes as many steps as its longest row, so rows are cut shorter than on the CPU.
+PIECE = 128
+# Four warps, with 16 bytes of float32 for each thread to load at a step.
+_TILE = 512
+_WIDEST = 128
+_ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int64: tl.int64}
+
+
+def reduce_rows(walk: Walk, task: Task, first: Tensor | None, second: Tensor | None, gate: Triple | None) -> Tensor:
+    """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
+    device, grid = walk.pointers.device, walk.grid
+    counting = task.dtype is torch.int64 and first is None and second is None and gate is None
+    if task.dtype not in DTYPES and not counting:
+        return choice.after("triton", device).rows.reduce_rows(walk, task, first, second, gate)
+    tensors = [fused.flat(values) for values in (first, second, *(gate or (None, None, None)))]
+    outer, inner, span, *masks = fused.geometry(walk)
+    sizes, constants, programs = _specialise(task.reduction, accumulator(task.dtype), task.legs)
+    shape = {
+        "forward": gate is not None and walk.role == OUT,
+        "outer_axes": 0 if outer is None else len(outer),
+        "inner_axes": 0 if inner is None else len(inner),
+        "listed": grid is None or grid.listed,
+    }
+
+    def launch(out: Tensor, pieces: Tensor | None, count: int) -> None:
+        lists = walk.pointers, walk.first, walk.second, pieces, count
+        tiles = triton.cdiv(count, constants["tile_rows"])
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            row_loop.reduce_rows[(tiles * programs,)](
+                out, *tensors, *lists, outer, inner if span > 1 else None, span, *masks, *sizes, **constants, **shape
+            )
+
+    return fused.run(launch, reduce_rows, walk, task, task.dtype, PIECE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _specialise(
+    reduction: str, dtype: torch.dtype, legs: tuple[Leg, Leg, Leg]
+) -> tuple[tuple[int, ...], dict[str, Any], int]:
+    """Return the kernel's size arguments, its constants, and the number of programs for one tile of rows."""
+    channels = max(leg.channels for leg in legs)
+    width = min(triton.next_power_of_2(channels), _WIDEST)
+    own, first, second = (leg.channels < channels for leg in legs)
+    constants = {
+        "reduction": reduction,
+        "start_value": neutral(reduction, dtype.is_floating_point),
+        "dtype": _ACCUMULATORS[dtype],
+        "own_narrow": own,
+        "first_narrow": first,
+        "second_narrow": second,
+        "piece": PIECE,
+        "tile_rows": min(_TILE // width, 128),
+        "tile_channels": width,
+    }
+    programs = legs[0].heads * (1 if own else triton.cdiv(channels, width))
+    return (*(leg.heads for leg in legs), channels), constants, programs

@@ -1,0 +1,63 @@
+"""What torch is doing around a call: tracing it, transforming it, or simply running it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+from pyhybrid.checks import InputError
+
+T = TypeVar("T")
+
+_in_operator: ContextVar[bool] = ContextVar("pyhybrid_in_operator", default=False)
+
+
+def tracing() -> bool:
+    """Tell whether something is recording torch's operators, and so must see the kernels as operators too."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    return bool(watched) and not _in_operator.get()
+
+
+def under_transform() -> bool:
+    """Tell whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def deferring() -> bool:
+    """Tell whether to leave plans to the registered operators, which transforms cannot go through."""
+    return tracing() and not under_transform()
+
+
+def untraced(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function that needs real tensors, out of sight of any tracer."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(untraced)(function, *arguments)
+    token = _in_operator.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        _in_operator.reset(token)
+
+
+def unwrapped(index: torch.Tensor) -> torch.Tensor:
+    """Return indices or a mask without the wrapper that `torch.func` puts around every tensor."""
+    while torch._C._functorch.is_gradtrackingtensor(index):
+        index = torch._C._functorch.get_unwrapped(index)
+    if torch._C._functorch.is_batchedtensor(index):
+        raise InputError("vmap can map over values, but not over indices or masks; use a batch dim in the tensor")
+    return index
+
+
+def lasting(build: Callable[..., T], *arguments: Any) -> T:
+    """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(lasting, build, *arguments)
+    if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active() or tracing():
+        with torch.inference_mode(False), torch._C._DisableFuncTorch(), _disable_current_modes():
+            return untraced(build, *arguments)
+    return build(*arguments)

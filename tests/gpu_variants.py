@@ -1,0 +1,62 @@
+"""Drives the real launchers through Triton's own compiler, for a GPU that isn't there. Nothing is run."""
+
+import itertools
+import os
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pyhybrid import contract
+from pyhybrid.kernels import choice, gemm
+from pyhybrid.kernels.gpu import row_loop, rows
+from tests.oracle import sample
+
+STRUCTURES = [("sparse", "sparse", "sparse"), ("sparse", "masked", "masked"), ("masked", "masked", "masked")]
+DENSE = [((), ()), ((), (32,)), ((4, 1), (4, 3)), ((256,), (256,))]
+REDUCTIONS = ["sum", "max", "min", "mul", "mean"]
+
+
+def cases():
+    """Return all combinations if PYHYBRID_TEST_ALL is set, and otherwise a few that use every option."""
+    options = STRUCTURES, DENSE, REDUCTIONS, rows.DTYPES
+    if os.environ.get("PYHYBRID_TEST_ALL"):
+        return list(itertools.product(*options))
+    return [[values[(n + axis) % len(values)] for axis, values in enumerate(options)] for n in range(5)]
+
+
+def exercise(size):
+    for kinds, dense, aggr, dtype in cases():
+        long = rows.PIECE + size
+        a, b = (
+            sample(shape, channels, dtype=dtype, density=0.99, grad=True)
+            for shape, channels in zip(((2, size, long), (2, long, size)), dense, strict=True)
+        )
+        onto = sample((2, size, size)).build(kinds[2])
+        out = contract("bik,bkj->bij", a.build(kinds[0]), b.build(kinds[1]), onto=onto, aggr=aggr)
+        out.to_dense().sum().backward()
+        a.build(kinds[0]).reduce(aggr, 2).to_dense().sum().backward()
+
+
+def main(capability):
+    """Print how many variants were compiled."""
+    target, kernel, compiled = GPUTarget("cuda", capability, 32), row_loop.reduce_rows, set()
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+
+    def compile_only(*arguments, grid, warmup, **keywords):
+        binary = type(kernel).run(kernel, *arguments, grid=grid, warmup=True, **keywords)
+        assert binary.asm["cubin"]
+        assert f"sm_{capability}" in binary.asm["ptx"]
+        assert "atom." not in binary.asm["ptx"]
+        compiled.add(binary.hash)
+
+    kernel.run = compile_only
+    choice._load = lambda request, device: choice._loaded("triton")
+    gemm.suits = lambda *arguments: False
+    exercise(16)
+    count = len(compiled)
+    exercise(7)
+    assert len(compiled) == count
+    print(count)
