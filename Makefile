@@ -1,0 +1,33 @@
+# `make demo` and `make test` each build their own virtual environment. Pass options as ARGS="...".
+PYTHON ?= python3
+TRITON := triton==3.6.0
+
+.PHONY: demo test test-env
+
+demo: .venv-demo/.installed
+	.venv-demo/bin/python examples/molecules.py $(ARGS)
+
+test: test-env
+	.venv-test/bin/python -m pytest $(ARGS)
+
+test-env: .venv-test/.installed
+
+# Wheels only, so that no compiler is needed. The package is built by the pinned setuptools.
+define environment
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; set PYTHON")'
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+endef
+
+.venv-demo/.installed: requirements/demo.txt requirements/pins.txt setup.cfg
+	$(environment)
+	touch $@
+
+# CUDA builds of torch bring a triton of their own, which a pin in the requirements would conflict with.
+.venv-test/.installed: requirements/test.txt requirements/demo.txt requirements/pins.txt setup.cfg
+	$(environment)
+	if [ "$$(uname -s)" = Linux ] && ! $(@D)/bin/python -m pip show --quiet triton 2>/dev/null; then \
+		$(@D)/bin/python -m pip install --quiet --only-binary :all: --constraint requirements/pins.txt $(TRITON); \
+	fi
+	touch $@

@@ -1,0 +1,146 @@
+"""Products of sparse tensors with each other and with plain ones."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import Contender, Row, compiled, forward_only, with_backward
+from benchmarks.inputs import Source, pointers, random_graph
+from pyhybrid import SparseTensor, contract, derive, spmm
+from pyhybrid.pattern import Pattern
+
+CHANNELS = 128
+
+
+def installed(package: str) -> Any:
+    """Return an optional peer, or None."""
+    return importlib.import_module(package) if importlib.util.find_spec(package) else None
+
+
+def join_and_filter(left: Tensor, right: Tensor, target: Tensor, nodes: int) -> Tensor:
+    """List the terms of a product onto a target in plain torch, sorted by output. The indices are sorted."""
+    starts = F.pad(torch.bincount(right[0], minlength=nodes).cumsum(0), (1, 0))
+    counts = starts.diff().index_select(0, left[1])
+    i = torch.repeat_interleave(counts)
+    j = torch.arange(len(i)) + (starts.index_select(0, left[1]) + counts - counts.cumsum(0)).index_select(0, i)
+    keys, wanted = left[0].index_select(0, i) * nodes + right[1].index_select(0, j), target[0] * nodes + target[1]
+    out = torch.searchsorted(wanted, keys).clamp_(max=len(wanted) - 1)
+    kept = (wanted.index_select(0, out) == keys).nonzero()[:, 0]
+    out, order = out.index_select(0, kept).sort(stable=True)
+    kept = kept.index_select(0, order)
+    return torch.stack([out, i.index_select(0, kept), j.index_select(0, kept)])
+
+
+def gather_scatter(terms: Tensor, rows: int, aggr: str) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """Return the peers' forms of a product whose terms are known and sorted by output."""
+    out, i, j = terms.contiguous()
+    starts = pointers(out, rows)
+
+    def messages(x: Tensor, y: Tensor) -> Tensor:
+        return x.index_select(0, i) * y.index_select(0, j)
+
+    def plain(x: Tensor, y: Tensor) -> Tensor:
+        values = messages(x, y)
+        zeros = values.new_zeros(rows, values.shape[1])
+        if aggr == "sum":
+            return zeros.index_add_(0, out, values)
+        return zeros.scatter_reduce_(0, out[:, None].expand_as(values), values, "amax", include_self=False)
+
+    peers = {"index_add_" if aggr == "sum" else "scatter_reduce": plain, "torch.compile": compiled(plain)}
+    if torch_scatter := installed("torch_scatter"):
+        peers["torch_scatter"] = lambda x, y: torch_scatter.segment_csr(messages(x, y), starts, reduce=aggr)
+    return peers
+
+
+def _tuple_product(source: Source, square: bool, aggr: str, fresh: bool, backward: bool) -> dict[str, Contender]:
+    nodes, edges, tuples = source.batch(128)
+    right, shape = tuples if square else edges, (nodes, nodes)
+    x, a = torch.randn(tuples.shape[1], CHANNELS), torch.randn(right.shape[1], CHANNELS)
+    warm = SparseTensor(tuples, None, shape), SparseTensor(right, None, shape)
+
+    def ours(x: Tensor, a: Tensor) -> Tensor | None:
+        if fresh:
+            X = SparseTensor(tuples.clone(), x, shape)
+            A = X.with_values(a) if square else SparseTensor(edges.clone(), a, shape)
+        else:
+            X, A = warm[0].with_values(x), warm[1].with_values(a)
+        return contract("ik,kj->ij", X, A, onto=X, aggr=aggr).values
+
+    peers = gather_scatter(join_and_filter(tuples, right, tuples, nodes), len(x), aggr)
+    return (with_backward if backward else forward_only)({"pyhybrid": ours, **peers}, x, a)
+
+
+def _plan(source: Source, square: bool) -> dict[str, Contender]:
+    nodes, edges, tuples = source.batch(128)
+    right = tuples if square else edges
+
+    def ours() -> Any:
+        X = Pattern(tuples, (nodes, nodes))
+        return derive.plan_onto("ik,kj->ij", X, X, X if square else Pattern(edges, X.shape))
+
+    return {"pyhybrid": ours, "join in torch": lambda: join_and_filter(tuples, right, tuples, nodes)}
+
+
+def _spmm(nodes: int, edges: int, skew: float, backward: bool) -> dict[str, Contender]:
+    indices = random_graph(nodes, edges, skew)
+    (row, column), shape = indices, (nodes, nodes)
+    A, starts = SparseTensor(indices, None, shape), pointers(row, nodes)
+    starts32, column32 = starts.int(), column.int()
+    forms = {
+        "pyhybrid": lambda w, x: spmm(A.with_values(w), 1, x),
+        "embedding_bag": lambda w, x: F.embedding_bag(
+            column32, x, starts32, mode="sum", per_sample_weights=w, include_last_offset=True
+        ),
+        "index_add_": lambda w, x: torch.zeros_like(x).index_add_(0, row, w[:, None] * x.index_select(0, column)),
+        "cuSPARSE" if row.is_cuda else "torch CSR": _csr_product(starts32, column32, indices, nodes),
+    }
+    if torch_sparse := installed("torch_sparse"):
+        matrix = torch_sparse.SparseTensor(row=row, col=column, sparse_sizes=shape, is_sorted=True).fill_cache_()
+        forms["torch_sparse"] = lambda w, x: matrix.set_value(w, "coo") @ x
+    return (with_backward if backward else forward_only)(forms, torch.randn(len(row)), torch.randn(nodes, 64))
+
+
+def _csr_product(starts: Tensor, column: Tensor, indices: Tensor, nodes: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return torch's CSR product in its best form: with a cached transpose, and a sampled product for the weights."""
+    order = indices[1].argsort(stable=True)
+    flipped = pointers(indices[1][order], nodes).int(), indices[0][order].int()
+
+    def matrix(structure: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
+        return torch.sparse_csr_tensor(*structure, weights, (nodes, nodes), check_invariants=False)
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, w: Tensor, x: Tensor) -> Tensor:
+            ctx.save_for_backward(w, x)
+            return matrix((starts, column), w) @ x
+
+        @staticmethod
+        def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+            w, x = ctx.saved_tensors
+            sampled = torch.sparse.sampled_addmm(matrix((starts, column), w), upstream, x.T, beta=0)
+            return sampled.values(), matrix(flipped, w.index_select(0, order)) @ upstream
+
+    return Product.apply
+
+
+def _listed(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else result.listed()
+
+
+def rows(source: Source) -> Iterator[Row]:
+    """Yield the workloads."""
+    for name, square, warm, fresh in (("X·A", False, 8, 4), ("X·X", True, 20, 10)):
+        build = partial(_tuple_product, source, square)
+        yield Row(f"{name} onto X, forward", partial(build, "sum", False, False))
+        yield Row(f"{name} onto X, with backward", partial(build, "sum", False, True), warm, 2)
+        yield Row(f"{name} onto X, fresh plan, with backward", partial(build, "sum", True, True), fresh)
+        yield Row(f"{name} onto X, max, with backward", partial(build, "max", False, True), 8, 2)
+        yield Row(f"{name} onto X, the plan alone", partial(_plan, source, square), 15, None, _listed)
+    for name, graph in (("uniform", (100_000, 1_000_000, 1.0)), ("hubs", (20_000, 400_000, 3.0))):
+        yield Row(f"spmm, scalar weights, {name}, forward", partial(_spmm, *graph, False), 1)
+        yield Row(f"spmm, scalar weights, {name}, with backward", partial(_spmm, *graph, True), 2, 1)
