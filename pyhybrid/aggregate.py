@@ -9,7 +9,8 @@ from pyhybrid import memory, ops
 from pyhybrid.broadcast import line_up, padded, with_dense_dims
 from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError, same_device
-from pyhybrid.kernels.walk import LEFT, OUT, RIGHT, Leg, accumulator
+from pyhybrid.kernels.roles import LEFT, OUT, RIGHT
+from pyhybrid.kernels.walk import Leg, accumulator
 from pyhybrid.modes import under_transform
 from pyhybrid.ops import AnyPlan, Call, Form, reduce_terms
 from pyhybrid.plan import Shape
@@ -50,28 +51,28 @@ def aggregate(
         dtype = wide
 
     if reduction == "sum":
-        return reduce_terms(plan, Call(form, OUT, "sum", dtype), left, right)
+        return reduce_terms(plan, Call(form, OUT, "sum", dtype), (left, right))
     if reduction == "any":
         return _first_terms(plan, form, left, right, dtype)
     if reduction == "mul":
         out = _product(plan, Call(form, OUT, "mul", wide), left, right)
     elif reduction == "mean":
-        out = reduce_terms(plan, Call(form, OUT, "sum", wide), left, right)
+        out = reduce_terms(plan, Call(form, OUT, "sum", wide), (left, right))
         if wide is torch.int64:
             out, dtype = out.float() if plan.device.type == "mps" else out.double(), torch.get_default_dtype()
         divisor = plan.remember(out.dtype, lambda: counts(plan).clamp_min(1).to(out.dtype))
-        out = out / divisor.view(plan.shapes[OUT] + (1,) * (out.ndim - len(plan.shapes[OUT])))
+        out = out.div_(divisor.view(plan.shapes[OUT] + (1,) * (out.ndim - len(plan.shapes[OUT]))))
     elif dtype.is_complex:
         raise InputError(f"{reduction} needs real values, got {dtype}; take .abs() or .real first")
     else:
-        out = reduce_terms(plan, Call(form, OUT, reduction, wide), left, right)
+        out = reduce_terms(plan, Call(form, OUT, reduction, wide), (left, right))
     return out if out.dtype == dtype else out.to(dtype)
 
 
 def counts(plan: AnyPlan) -> Tensor:
     """Return the number of terms in each output row."""
     call = Call(Form(plan.shapes, _SCALARS), OUT, "sum", torch.int64)
-    return plan.remember("counts", lambda: reduce_terms(plan, call, None, None))
+    return plan.remember("counts", lambda: reduce_terms(plan, call, (None, None)))
 
 
 @memoized
@@ -106,8 +107,8 @@ def _prepared(values: Tensor, plan: AnyPlan, role: int, dtype: torch.dtype, expa
 
 def _product(plan: AnyPlan, call: Call, left: Tensor | None, right: Tensor | None) -> Tensor:
     """Multiply the terms, with derivatives up to the second that are right where factors are zero."""
-    if is_integral(call.dtype) or not (ops.wants_gradient(left, right) or under_transform()):
-        return reduce_terms(plan, call, left, right)
+    if is_integral(call.dtype) or not (ops.wants_gradient((left, right)) or under_transform()):
+        return reduce_terms(plan, call, (left, right))
     operands = [None if values is None else values.to(call.dtype) for values in (left, right)]
     zeros = [None if values is None else values == 0 for values in operands]
     nonzero, flags, vanishing = [], [], []
@@ -120,17 +121,17 @@ def _product(plan: AnyPlan, call: Call, left: Tensor | None, right: Tensor | Non
     def over_factors(tensors: list[Tensor | None]) -> Tensor:
         sides = [(tensors[0], None), (None, tensors[1])]
         sums = [
-            reduce_terms(plan, total, *side) for side, values in zip(sides, tensors, strict=True) if values is not None
+            reduce_terms(plan, total, side) for side, values in zip(sides, tensors, strict=True) if values is not None
         ]
         return sums[0] + sums[1] if len(sums) == 2 else sums[0]
 
     if left is None and right is None:
-        return reduce_terms(plan, call, None, None)
+        return reduce_terms(plan, call, (None, None))
     # The product of the zero factors, as a polynomial in them. From three on, both its derivatives vanish.
     count, linear = over_factors(flags), over_factors(vanishing)
     squares = over_factors([None if values is None else values * values for values in vanishing])
     polynomial = torch.where(count == 1, linear, torch.where(count == 2, (linear * linear - squares) / 2, 0))
-    return reduce_terms(plan, call, nonzero[0], nonzero[1]) * torch.where(count == 0, 1, polynomial)
+    return reduce_terms(plan, call, nonzero) * torch.where(count == 0, 1, polynomial)
 
 
 def _first_terms(plan: AnyPlan, form: Form, left: Tensor | None, right: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -142,7 +143,7 @@ def _first_terms(plan: AnyPlan, form: Form, left: Tensor | None, right: Tensor |
     def numbers(role: int) -> Tensor:
         return torch.arange(math.prod(plan.shapes[role]), device=plan.device).view(plan.shapes[role])
 
-    lefts = plan.remember("first left", lambda: reduce_terms(plan, call, numbers(LEFT), None))
+    lefts = plan.remember("first left", lambda: reduce_terms(plan, call, (numbers(LEFT), None)))
     reached = (counts(plan) > 0).view(plan.shapes[OUT] + (1,) * dense)
     factors = []
     for role, values in ((LEFT, left), (RIGHT, right)):
@@ -150,7 +151,7 @@ def _first_terms(plan: AnyPlan, form: Form, left: Tensor | None, right: Tensor |
             rows = lefts
             if role == RIGHT:
                 gate = (lefts, numbers(LEFT), None)
-                rows = plan.remember("first right", lambda: reduce_terms(plan, call, None, numbers(RIGHT), gate))  # noqa: B023
+                rows = plan.remember("first right", lambda: reduce_terms(plan, call, (None, numbers(RIGHT)), gate))  # noqa: B023
             flat = values.reshape(math.prod(plan.shapes[role]), *values.shape[len(plan.shapes[role]) :])
             # A row to read even where the operand has none.
             flat = torch.cat([flat, flat.new_zeros(1, *flat.shape[1:])])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyhybrid.kernels.walk import Triple
+from pyhybrid.kernels.walk import Operands, Triple
 from pyhybrid.ops import Call
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern
 from pyhybrid.plan import Shape
@@ -80,16 +80,16 @@ class DeferredPlan:
         """Return `build()`. What a graph computes, it computes at each run."""
         return build()
 
-    def reduce(self, call: Call, first: Tensor | None, second: Tensor | None, gate: Triple | None) -> Tensor:
+    def reduce(self, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
         """Put a run of the kernel in the graph."""
-        return reduce(self.recipe, call, first, second, gate)
+        return reduce(self.recipe, call, operands, gate)
 
 
-def reduce(recipe: Recipe, call: Call, first: Tensor | None, second: Tensor | None, gate: Triple | None) -> Tensor:
+def reduce(recipe: Recipe, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
     """Call the operator `pyhybrid::reduce`."""
     legs = [size for leg in call.form.legs for size in leg]
-    arguments = call.form.shapes[call.role], legs, call.role, call.reduction, call.dtype
-    return torch.ops.pyhybrid.reduce(first, second, *(gate or (None, None, None)), *recipe, *arguments)
+    arguments = call.form.shapes[call.role], legs, call.role, call.reduction, call.dtype, call.form.table
+    return torch.ops.pyhybrid.reduce(*(*operands, None)[:3], *(gate or (None, None, None)), *recipe, *arguments)
 
 
 def entries(recipe: Recipe, shape: Shape, count: int | None = None, canonical: bool = True) -> Pattern:

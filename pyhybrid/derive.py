@@ -12,7 +12,7 @@ from pyhybrid.cache import Cache
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.deferred import DeferredPlan, Recipe
 from pyhybrid.index import keys
-from pyhybrid.kernels.walk import OUT
+from pyhybrid.kernels.roles import OUT
 from pyhybrid.modes import deferring, tracing, untraced
 from pyhybrid.ops import AnyPlan
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern, Structure

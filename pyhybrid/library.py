@@ -10,7 +10,8 @@ from pyhybrid import deferred, derive, ops
 from pyhybrid.checks import InputError
 from pyhybrid.deferred import Recipe
 from pyhybrid.kernels import kernels_for
-from pyhybrid.kernels.walk import OTHERS, Leg, Triple
+from pyhybrid.kernels.roles import READS, rows_of
+from pyhybrid.kernels.walk import Leg, Operands, Triple
 from pyhybrid.modes import untraced
 from pyhybrid.ops import Call, Form
 from pyhybrid.plan import Shape
@@ -20,34 +21,35 @@ _library = torch.library.Library("pyhybrid", "DEF")
 # A run looks up plans on the host and may build them, which a CUDA graph would not repeat.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _library.define(
-    f"reduce(Tensor? first, Tensor? second, Tensor? extremum, Tensor? left, Tensor? right, {_RECIPE}, "
-    "SymInt[] shape, SymInt[] legs, int role, str reduction, ScalarType dtype) -> Tensor",
+    "reduce(Tensor? first, Tensor? second, Tensor? third, Tensor? extremum, Tensor? left, Tensor? right, "
+    f"{_RECIPE}, SymInt[] shape, SymInt[] legs, int role, str reduction, ScalarType dtype, str table) -> Tensor",
     tags=_TAGS,
 )
 _library.define(f"entries({_RECIPE}, int dims, SymInt? count) -> Tensor", tags=_TAGS)
 
 
-def _unpacked(arguments: tuple[Any, ...]) -> tuple[Recipe, Call, Tensor | None, Tensor | None, Triple | None]:
-    first, second, *gate, text, tensors, sizes, shape, legs, role, reduction, dtype = arguments
-    shapes: list[Shape] = [tuple(shape)] * 3
-    for other, values in zip(OTHERS[role], (first, second), strict=True):
+def _unpacked(arguments: tuple[Any, ...]) -> tuple[Recipe, Call, Operands, Triple | None]:
+    text, tensors, sizes, shape, sides, role, reduction, dtype, table = arguments[6:]
+    operands, legs = arguments[: 3 if table else 2], tuple(map(Leg, sides[::2], sides[1::2]))
+    shapes: list[Shape] = [tuple(shape)] * len(legs)
+    for other, values in zip(READS[role], operands, strict=False):
         shapes[other] = () if values is None else tuple(values.shape)
-    form = Form((shapes[0], shapes[1], shapes[2]), (Leg(*legs[:2]), Leg(*legs[2:4]), Leg(*legs[4:])))
-    gated = None if gate[0] is None else (gate[0], gate[1], gate[2])
-    return Recipe(text, tensors, sizes), Call(form, role, reduction, dtype), first, second, gated
+    gate = None if arguments[3] is None else (arguments[3], arguments[4], arguments[5])
+    return Recipe(text, tensors, sizes), Call(Form(tuple(shapes), legs, table), role, reduction, dtype), operands, gate
 
 
 def _reduce(*arguments: Any) -> Tensor:
-    recipe, call, first, second, gate = _unpacked(arguments)
-    plan = derive.plan_named(*recipe.resolve())
+    recipe, call, operands, gate = _unpacked(arguments)
+    plan, (shapes, legs, _) = derive.plan_named(*recipe.resolve()), call.form
     # An exported graph can be given other tensors than it was traced with, and the kernels check no bounds.
-    counts = [(call.role, math.prod(call.form.shapes[call.role]))]
-    for role, values in (*zip(OTHERS[call.role], (first, second), strict=True), *enumerate(gate or ())):
+    counts = [(call.role, math.prod(shapes[call.role]))]
+    for role, values in (*zip(READS[call.role], operands, strict=False), *enumerate(gate or ())):
         counts += [] if values is None else [(role, values.numel())]
     for role, count in counts:
-        if count != math.prod(plan.shapes[role]) * math.prod(call.form.legs[role]):
-            raise InputError(f"a tensor of {count} values does not fit entries of shape {list(plan.shapes[role])}")
-    return ops.run(kernels_for(plan.device), plan, call, first, second, gate).contiguous()
+        rows = plan.shapes[rows_of(role)]
+        if count != math.prod(rows) * math.prod(legs[role]):
+            raise InputError(f"a tensor of {count} values does not fit entries of shape {list(rows)}")
+    return ops.run(kernels_for(plan.device), plan, call, operands, gate).contiguous()
 
 
 def _entries(text: str, tensors: list[Tensor], sizes: list[int], dims: int, count: int | None) -> Tensor:
@@ -68,13 +70,13 @@ def _fake_entries(text: str, tensors: list[Tensor], sizes: list[int], dims: int,
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.recipe, call, first, second, gate = _unpacked(inputs)
-    ops.save(ctx, call, first, second, gate, output)
+    ctx.recipe, call, operands, gate = _unpacked(inputs)
+    ops.save(ctx, call, operands, ctx.needs_input_grad, gate, output)
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     found = ops.gradients(ctx, upstream, lambda *arguments: deferred.reduce(ctx.recipe, *arguments))
-    rest = [[None] * len(need) if isinstance(need, list) else None for need in ctx.needs_input_grad[2:]]
+    rest = [[None] * len(need) if isinstance(need, list) else None for need in ctx.needs_input_grad[len(found) :]]
     return *found, *rest
 
 

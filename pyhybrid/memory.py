@@ -1,6 +1,9 @@
-"""Refusal of results that cannot fit, before anything is allocated."""
+"""Allocation of results, and refusal of those that cannot fit."""
 
 import contextlib
+import ctypes
+import functools
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -9,6 +12,26 @@ import torch
 
 # Below this, looking up the limit would cost more than it could save.
 _ALWAYS_FITS = 1 << 27
+
+_HUGE_PAGES_FROM = 1 << 22 if hasattr(mmap, "MADV_HUGEPAGE") else float("inf")
+
+
+def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Allocate a tensor that is about to be written in full.
+
+    The first write to a fresh page costs more than most kernels do. Asking Linux for huge pages, as
+    NumPy does, makes it a fifth of that.
+    """
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
+        start = tensor.data_ptr() & -mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def require(nbytes: int, device: torch.device, what: str, remedy: str) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from pyhybrid import memory
 from pyhybrid.cache import once
 from pyhybrid.kernels import eager, kernels_for
+from pyhybrid.kernels.roles import OUT, READS
 from pyhybrid.kernels.tables import Groups
-from pyhybrid.kernels.walk import OTHERS, OUT, Axis, Grid, Triple, Walk, index_dtype
+from pyhybrid.kernels.walk import Axis, Grid, Triple, Walk, index_dtype
 from pyhybrid.modes import lasting
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ class Plan:
         return torch.cat(blocks, 1)
 
     def _group(self, role: int) -> Walk:
-        columns = [self._terms[other] for other in OTHERS[role] if other < len(self._terms)]
+        columns = [self._terms[other] for other in READS[role] if other < len(self._terms)]
         groups = math.prod(self.shapes[role])
         if self._layout is not None and groups:
             labels = [self._layout.labels[name] for name in self._layout.axes[role]]
@@ -96,7 +97,7 @@ class Plan:
         walk = Walk(role, math.prod(self.shapes[role]), *groups)
         if self._layout is not None:
             axes, labels, masks = self._layout
-            first, second = OTHERS[role]
+            first, second, _ = READS[role]
 
             def axis(label: Label) -> Axis:
                 if label.listed:

@@ -14,8 +14,8 @@ from pyhybrid import memory
 from pyhybrid.aggregate import TOO_DENSE
 from pyhybrid.index import joins, keys
 from pyhybrid.index.joins import Table
+from pyhybrid.kernels.roles import OUT
 from pyhybrid.kernels.tables import Groups
-from pyhybrid.kernels.walk import OUT
 from pyhybrid.pattern import AnyStructure, Mask, Pattern
 from pyhybrid.plan import Label, Layout, Plan
 

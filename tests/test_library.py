@@ -146,7 +146,7 @@ def test_opcheck(kind, reduction):
     X, A, _ = operands(kind)
     recipe = Recipe.of("ik,kj->ij", [X._structure, X._structure, A._structure], X.device)
     x, a = (tensor._values.detach().nan_to_num(1).requires_grad_() for tensor in (X, A))
-    arguments = (x, a, None, None, None, *recipe, list(x.shape), [1, 4] * 3, 0, reduction, x.dtype)
+    arguments = (x, a, *[None] * 4, *recipe, list(x.shape), [1, 4] * 3, 0, reduction, x.dtype, "")
     assert set(torch.library.opcheck(torch.ops.pyhybrid.reduce, arguments).values()) == {"SUCCESS"}
     recipe = Recipe.of("ij->j", [None, A._structure], X.device)
     assert set(torch.library.opcheck(torch.ops.pyhybrid.entries, (*recipe, 1, None)).values()) == {"SUCCESS"}
@@ -183,4 +183,4 @@ def test_other_tracers_record_the_kernels_or_refuse(kind):
 def test_an_operator_refuses_tensors_that_do_not_fit():
     recipe = Recipe.of("i->i", [SparseTensor([[0, 1]])._structure] * 2, torch.ones(1).device)
     with pytest.raises(InputError, match="does not fit"):
-        torch.ops.pyhybrid.reduce(torch.ones(1), *[None] * 4, *recipe, [2], [1] * 6, 0, "sum", torch.float32)
+        torch.ops.pyhybrid.reduce(torch.ones(1), *[None] * 5, *recipe, [2], [1] * 6, 0, "sum", torch.float32, "")

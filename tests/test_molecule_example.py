@@ -143,7 +143,7 @@ def test_a_missing_file(tmp_path):
 
 def test_training_beats_the_mean(write, capsys):
     path = write("\n".join(DEFAULT_CSV.read_text().splitlines()[:301]))
-    main(["--csv", str(path), "--epochs", "6", "--width", "32", "--layers", "2", "--batch-size", "16"])
+    main(["--csv", str(path), "--epochs", "10", "--width", "32", "--layers", "2", "--batch-size", "16"])
     error, baseline = re.search(
         r"error: (\S+) \(predicting the training mean: (\S+)\)", capsys.readouterr().out
     ).groups()

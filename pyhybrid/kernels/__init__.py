@@ -1,33 +1,32 @@
 """The loops. Plain tensors go in and out; validation and derivatives are written above this package."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from pyhybrid.kernels import gemm, threads  # threads notes the process before any fork
 from pyhybrid.kernels.choice import Kernels, kernels_for
-from pyhybrid.kernels.walk import Task, Triple, Walk
+from pyhybrid.kernels.walk import Operands, Task, Triple, Walk
 
 
-def reduce_rows(
-    kernels: Kernels, walk: Walk, task: Task, first: Tensor | None, second: Tensor | None, gate: Triple | None = None
-) -> Tensor:
+def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands, gate: Triple | None = None) -> Tensor:
     """Return, for each row of the walk, the sum, max, min or product of `first[i] * second[j]` over its terms.
 
-    A missing operand counts as ones. A row without terms gives 0, or 1 for a product. NaN propagates.
+    A row without terms gives 0, or 1 for a product. NaN propagates. With a table of coefficients,
+    that says how vectors are multiplied, and the reduction is a sum.
 
     A `gate` holds a tensor for the written role, for `first` and for `second`: an extremum in the
     output's place, and the two operands that it came from. Only the terms that attained it count,
     channel by channel.
     """
-    if not walk.longest or not math.prod(task.shape) or not all(map(math.prod, task.legs)):
+    if not walk.longest or 0 in task.shape or not all(map(all, task.legs)):
         return torch.full(task.shape, int(task.reduction == "mul"), dtype=task.dtype, device=walk.pointers.device)
-    if first is not None and second is not None and gate is None and gemm.suits(walk, task, kernels.fused):
-        out = gemm.reduce_rows(walk, task, first, second)
-        if out is not None:
-            return out
-    return kernels.rows.reduce_rows(walk, task, first, second, gate)
+    if walk.grid is not None and gate is None and task.table is None:
+        first, second = operands
+        if first is not None and second is not None and gemm.suits(walk, task, kernels.fused):
+            out = gemm.reduce_rows(walk, task, first, second)
+            if out is not None:
+                return out
+    return kernels.rows.reduce_rows(walk, task, operands, gate)
 
 
 __all__ = ["Kernels", "kernels_for", "reduce_rows", "threads"]

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from pyhybrid.kernels.walk import OUT, Axis, Leg, Task, Triple, Walk, accumulator, neutral
+from pyhybrid.kernels.coefficients import Table
+from pyhybrid.kernels.roles import OUT
+from pyhybrid.kernels.walk import Axis, Operands, Task, Triple, Walk, accumulator, neutral
 from pyhybrid.modes import lasting
 
 Terms = tuple[Tensor, Tensor, Tensor]
@@ -34,25 +36,26 @@ def scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, order
     return out.scatter_reduce_(0, owners[:, None, None].expand_as(messages), messages, name)
 
 
-def reduce_rows(
-    walk: Walk, task: Task, first: Tensor | None, second: Tensor | None, gate: Triple | None, scatter: Scatter = scatter
-) -> Tensor:
+def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None, scatter: Scatter = scatter) -> Tensor:
     """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
     device, dtype, own_leg = walk.pointers.device, accumulator(task.dtype), task.legs[0]
     heads, channels = max(leg.heads for leg in task.legs), max(leg.channels for leg in task.legs)
-    total_dtype = dtype
+    table, total_dtype = task.table, dtype
     if task.reduction == "sum" and may_drift(walk) and device.type != "mps":
         total_dtype = torch.promote_types(dtype, torch.float64) if dtype is not torch.int64 else dtype
     start = neutral(task.reduction, dtype is not torch.int64)
     out = torch.full((walk.rows, *own_leg), start, dtype=total_dtype, device=device)
     reached = torch.zeros(walk.rows, dtype=torch.bool, device=device)
 
-    operands, gates = _as_legs((None, first, second), task.legs), gate and _as_legs(gate, task.legs)
-    block = max(1, _ELEMENTS_AT_ONCE.get(device.type, 1 << 26) // (heads * channels))
+    operands, gates = _as_legs((None, *operands), task), gate and _as_legs(gate, task)
+    width = (heads + (0 if table is None else len(table.values))) * channels
+    block = max(1, _ELEMENTS_AT_ONCE.get(device.type, 1 << 26) // width)
     for terms in term_blocks(walk, block):
         count = len(terms[0])
-        factors = _gather(operands, terms, dtype)
-        if gates:
+        factors = _gather(operands, terms if table is None else (*terms, terms[table.source]), dtype)
+        if table is not None:
+            heads, messages = own_leg.heads, _vector_products(table, factors, own_leg.heads)
+        elif gates:
             sources = _gather(gates, terms, dtype)
             extremum = sources.pop(0 if walk.role == OUT else 1)
             product = _multiply(sources, dtype, device)
@@ -69,6 +72,8 @@ def reduce_rows(
             reached = reached.index_fill(0, terms[0], True) if count else reached
     if task.reduction in ("max", "min"):
         out = torch.where(reached[:, None, None], out, 0)
+    if table is not None and table.planar:
+        out = out.transpose(1, 2).contiguous()
     # Unlike a view, this result may be written in place after an autograd function returns it.
     return torch.ops.aten._unsafe_view(out.to(task.dtype), task.shape)
 
@@ -78,11 +83,27 @@ def may_drift(walk: Walk) -> bool:
     return walk.most_candidates > _DRIFTS_FROM
 
 
-def _as_legs(tensors: Triple, legs: tuple[Leg, ...]) -> list[Tensor | None]:
-    return [None if values is None else values.reshape(-1, *leg) for values, leg in zip(tensors, legs, strict=True)]
+def _as_legs(tensors: Operands, task: Task) -> list[Tensor | None]:
+    """View each tensor as `[rows, heads, channels]`."""
+    views: list[Tensor | None] = []
+    for number, (values, leg) in enumerate(zip(tensors, task.legs, strict=True)):
+        if values is None or task.table is None or number == task.table.planar:
+            views.append(None if values is None else values.reshape(-1, *leg))
+        else:
+            views.append(values.reshape(-1, leg.channels, leg.heads).transpose(1, 2))
+    return views
 
 
-def _gather(tensors: list[Tensor | None], terms: Terms, dtype: torch.dtype) -> list[Tensor | None]:
+def _vector_products(table: Table, factors: list[Tensor | None], size: int) -> Tensor:
+    like = next(factor for factor in factors if factor is not None)
+    components = torch.tensor(table.components, device=like.device).view(-1, 4).long().T
+    products = torch.tensor(table.values, dtype=like.dtype, device=like.device)[:, None]
+    for factor, chosen in zip(factors, components, strict=True):
+        products = products if factor is None else products * factor.index_select(1, chosen)
+    return products.new_zeros(products.shape[0], size, products.shape[2]).index_add(1, components[0], products)
+
+
+def _gather(tensors: Operands, terms: tuple[Tensor, ...], dtype: torch.dtype) -> list[Tensor | None]:
     return [
         None if values is None else values.index_select(0, rows).to(dtype)
         for values, rows in zip(tensors, terms, strict=True)

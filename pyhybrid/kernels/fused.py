@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyhybrid import memory
 from pyhybrid.kernels.eager_index import pointers_of
-from pyhybrid.kernels.walk import OUT, Leg, Task, Walk, accumulator, index_dtype
+from pyhybrid.kernels.roles import OUT
+from pyhybrid.kernels.walk import Leg, Task, Walk, accumulator, index_dtype
 
 _NO_GRID = (None, None, 1, None, None, None)
 
 
-def flat(values: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+def flat(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Return a tensor whose memory holds exactly these values, in order."""
-    if values is None:
-        return None
     # Conjugation and negation may be only flags, and a subclass may have no memory of its own.
-    if (dtype and values.dtype is not dtype) or values.is_conj() or values.is_neg() or not values.data_ptr():
-        return torch.empty(values.shape, dtype=dtype or values.dtype, device=values.device).copy_(values)
-    return values.contiguous()
+    plain = values.is_contiguous() and values.data_ptr() and not (values.is_conj() or values.is_neg())
+    if plain and (dtype is None or values.dtype is dtype):
+        return values
+    return memory.empty(values.shape, dtype or values.dtype, values.device).copy_(values)
 
 
 def geometry(walk: Walk) -> tuple[Any, ...]:
@@ -50,7 +51,7 @@ def run(
 ) -> Tensor:
     """Return the result in `dtype`, given `launch(out, pieces, count)`, which passes over rows longer than `piece`."""
     device, leg = walk.pointers.device, task.legs[0]
-    out = torch.empty(task.shape, dtype=dtype, device=device)
+    out = memory.empty(task.shape, dtype, device)
     launch(out, None, walk.rows)
     if walk.most_candidates <= piece:
         return out
@@ -59,11 +60,11 @@ def run(
         return out
     partial = torch.empty((len(pieces), *leg), dtype=accumulator(dtype), device=device)
     launch(partial, pieces, len(pieces))
-    merged = reduce_rows(merge, Task(task.reduction, (leg, leg, leg), (len(rows), *leg), dtype), partial, None, None)
+    merged = reduce_rows(merge, Task(task.reduction, (leg, leg, leg), (len(rows), *leg), dtype), (partial, None), None)
     if task.reduction in ("max", "min") and walk.grid is not None:
         # The masks may leave a long row without any term.
         count = Task("sum", (Leg(1, 1), Leg(1, 1), Leg(1, 1)), (walk.rows, 1, 1), torch.int64)
-        empty = walk.remember(("empty", piece), lambda: reduce_rows(walk, count, None, None, None)[rows] == 0)
+        empty = walk.remember(("empty", piece), lambda: reduce_rows(walk, count, (None, None), None)[rows] == 0)
         merged.masked_fill_(empty, 0)
     out.view(walk.rows, *leg).index_copy_(0, rows, merged)
     return out

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from pyhybrid import memory
+from pyhybrid.kernels import fused
 from pyhybrid.kernels.walk import Grid, Task, Walk, accumulator
 
 
-def suits(walk: Walk, task: Task, fused: bool) -> bool:
+def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
     """Tell whether a reduction of two operands is better done as a matrix product."""
     grid = walk.grid
     if (
@@ -20,7 +22,7 @@ def suits(walk: Walk, task: Task, fused: bool) -> bool:
         return False
     if not all(axis.first or axis.second for axis in grid.outer + grid.inner):
         return False
-    if not fused:
+    if not by_fused_rows:
         return True
     fills = _fills(walk, grid)
     if not walk.pointers.is_cpu and fills[1] * fills[2] < 1:
@@ -55,7 +57,7 @@ def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor) -> Tensor
     # A zero that stands for padding turns an infinity into NaN.
     if fills[1] * fills[2] < 1 and not out.sum().isfinite():
         return None
-    result = out.new_empty(task.shape, dtype=task.dtype)
+    result = memory.empty(task.shape, task.dtype, out.device)
     result.view(out.shape).copy_(out)
     if grid.masks[0] is not None and fills[0] < 1:
         result.view(walk.rows, -1).masked_fill_(~grid.masks[0][:, None], 0)
@@ -71,4 +73,7 @@ def _unfold(grid: Grid, task: Task, side: int, values: Tensor, fill: float) -> t
     axes = [(axis.size, axis[side + 1] * width) for axis in grid.outer + grid.inner]
     axes += [(leg.heads, leg.channels), (leg.channels, 1)]
     labels = [label for label, (size, stride) in enumerate(axes) if stride and size > 1]
-    return values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels]), labels
+    # Batch axes go first, as the matrix product wants them. Left to einsum, this copy is several times slower.
+    batch = [n for n, axis in enumerate(grid.outer) if axis.first and axis.second] + [len(axes) - 2, len(axes) - 1]
+    labels.sort(key=lambda label: label not in batch)
+    return fused.flat(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels

@@ -9,21 +9,21 @@ import torch_scatter
 from torch import Tensor
 
 from pyhybrid.kernels import eager
-from pyhybrid.kernels.walk import Task, Triple, Walk
+from pyhybrid.kernels.walk import Operands, Task, Triple, Walk
 
 
-def reduce_rows(walk: Walk, task: Task, first: Tensor | None, second: Tensor | None, gate: Triple | None) -> Tensor:
+def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None) -> Tensor:
     """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
     if task.dtype.is_complex:
-        return eager.reduce_rows(walk, task, first, second, gate)
+        return eager.reduce_rows(walk, task, operands, gate)
     plain_sum = task.reduction == "sum" and gate is None and walk.grid is None and not eager.may_drift(walk)
-    if plain_sum and task.dtype in (torch.float32, torch.float64) and _has_torch_sparse():
-        own, first_leg, second_leg = task.legs
+    if plain_sum and task.table is None and task.dtype in (torch.float32, torch.float64) and _has_torch_sparse():
+        (first, second), (own, first_leg, second_leg) = operands, task.legs
         if second is not None and second_leg == own and math.prod(first_leg) == 1:
             return _spmm(walk, task, first, walk.first, second, "second")
         if first is not None and first_leg == own and math.prod(second_leg) == 1:
             return _spmm(walk, task, second, walk.second, first, "first")
-    return eager.reduce_rows(walk, task, first, second, gate, _scatter)
+    return eager.reduce_rows(walk, task, operands, gate, _scatter)
 
 
 @functools.cache

@@ -1,12 +1,7 @@
-"""What a back end is told: which terms each row reduces, and how the channels line up.
-
-A term joins one row of each of three roles: the output, the left operand and the right operand.
-A kernel writes the rows of one role and reads the other two, so a product and its gradients are
-the same kernel with the roles exchanged.
-"""
+"""What a back end is told: which terms each row reduces, and how the channels line up."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,14 +9,13 @@ import torch
 from torch import Tensor
 
 from pyhybrid.cache import once
+from pyhybrid.kernels.coefficients import Table
 
 T = TypeVar("T")
 
-OUT, LEFT, RIGHT = range(3)
-#: For each role, the two that it reads: a kernel's `first` and `second`.
-OTHERS = ((LEFT, RIGHT), (OUT, RIGHT), (OUT, LEFT))
-
 Triple = tuple[Tensor | None, Tensor | None, Tensor | None]
+#: `first` and `second`, and in a product of vectors `third`. A missing one counts as ones.
+Operands = Sequence[Tensor | None]
 
 
 class Axis(NamedTuple):
@@ -81,7 +75,8 @@ class Walk:
 class Leg(NamedTuple):
     """One row of a role, seen as `[heads, channels]`.
 
-    An operand repeats along an axis of size 1, and the written role sums over it.
+    An operand repeats along an axis of size 1, and the written role sums over it. In a product of
+    vectors, the heads are the components.
     """
 
     heads: int
@@ -89,12 +84,13 @@ class Leg(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One run of the row kernel. `legs` are those of the written role, of `first` and of `second`."""
+    """One run of the row kernel. `legs` are those of the written role and of each operand."""
 
     reduction: str
-    legs: tuple[Leg, Leg, Leg]
+    legs: tuple[Leg, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
+    table: Table | None = None
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -97,19 +97,6 @@ def scratch(_: Any, count: Any, like: Buffer) -> Any:
     return like(count, like), emit
 
 
-@intrinsic
-def prefetch(_: Any, buffer: Any, index: Any) -> Any:
-    """Ask for the cache line of `buffer[index]`. Any index is harmless."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if buffer != types.none:
-            pointer = builder.bitcast(builder.gep(builder.extract_value(values[0], 0), [values[1]]), cgutils.voidptr_t)
-            int32 = cgutils.int32_t
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, int32(0), int32(3), int32(1))
-
-    return types.none(buffer, types.int64), emit
-
-
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Emit a call to one of LLVM's intrinsic functions."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])

@@ -28,7 +28,8 @@ _unpack: Any = None
 
 def numba_type(dtype: torch.dtype) -> types.Type:
     """Return the Numba type in which a kernel sees elements of `dtype`."""
-    return types.uint8 if dtype is torch.bool else getattr(types, str(dtype).removeprefix("torch."))
+    bits = {torch.bool: types.uint8, torch.bfloat16: types.uint16}
+    return bits.get(dtype) or getattr(types, str(dtype).removeprefix("torch."))
 
 
 def compile_loop(loop: Callable[..., None], constants: object, kinds: tuple[Any, ...]) -> Any:

@@ -15,6 +15,7 @@ from pyhybrid.kernels.cpu.buffers import INT64, address, call
 from pyhybrid.kernels.walk import neutral
 
 INT32 = cgutils.int32_t
+_BFLOAT16 = ir.IntType(16)
 
 
 class Lanes(types.Type):
@@ -42,6 +43,11 @@ class Lanes(types.Type):
         """The name that LLVM's intrinsics know the type by."""
         return f"v{self.count}{'f' if self.floating else 'i'}{self.bits}"
 
+    @property
+    def one(self) -> "Lanes":
+        """A single channel of the same dtype."""
+        return Lanes(self.dtype, 1, False, self.reduction)
+
     def constant(self, value: float) -> Any:
         """Emit `value` in every channel."""
         return self.vector([value, 0][: self.pair] * self.width)
@@ -53,15 +59,67 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.vector)
 
 
-def _shuffle(builder: Any, vector: Any, picks: Any) -> Any:
+def shuffle(builder: Any, vector: Any, picks: Any, other: Any = None) -> Any:
+    """Emit the chosen lanes of `vector` followed by `other`."""
     picks = list(picks)
-    return builder.shuffle_vector(vector, vector, ir.VectorType(INT32, len(picks))(picks))
+    return builder.shuffle_vector(vector, other or vector, ir.VectorType(INT32, len(picks))(picks))
 
 
 def _live_lanes(builder: Any, kind: Lanes, live: Any) -> Any:
     channels = ir.VectorType(INT32, kind.count)([lane // kind.pair for lane in range(kind.count)])
     limit = builder.insert_element(ir.VectorType(INT32, 1)(None), builder.trunc(live, INT32), INT32(0))
-    return builder.icmp_signed("<", channels, _shuffle(builder, limit, [0] * kind.count))
+    return builder.icmp_signed("<", channels, shuffle(builder, limit, [0] * kind.count))
+
+
+def _in_memory(kind: Lanes, pointer: Any) -> tuple[ir.VectorType, str, int]:
+    """Return the type, its name and the alignment of lanes behind a pointer. One to 16 bits is to bfloat16."""
+    if pointer.type.pointee == _BFLOAT16:
+        return ir.VectorType(_BFLOAT16, kind.count), f"v{kind.count}i16", 2
+    return kind.vector, kind.suffix, kind.bits // 8
+
+
+def load(builder: Any, kind: Lanes, pointer: Any, live: Any = None) -> Any:
+    """Emit a load of all the channels, or of the first `live` ones with zeros after them."""
+    stored, suffix, alignment = _in_memory(kind, pointer)
+    pointer = builder.bitcast(pointer, stored.as_pointer())
+    if live is None:
+        value = builder.load(pointer, align=alignment)
+    else:
+        mask = _live_lanes(builder, kind, live)
+        value = call(builder, f"llvm.masked.load.{suffix}.p0", stored, pointer, INT32(alignment), mask, stored(None))
+    if stored == kind.vector:
+        return value
+    words = ir.VectorType(INT32, kind.count)
+    return builder.bitcast(builder.shl(builder.zext(value, words), words([16] * kind.count)), kind.vector)
+
+
+def store(builder: Any, kind: Lanes, pointer: Any, value: Any, live: Any = None) -> None:
+    """Emit a store of all the channels, or of the first `live` ones."""
+    stored, suffix, alignment = _in_memory(kind, pointer)
+    pointer = builder.bitcast(pointer, stored.as_pointer())
+    if stored != kind.vector:
+        words = ir.VectorType(INT32, kind.count)
+        one, sixteen, half, nan = (words([number] * kind.count) for number in (1, 16, 0x7FFF, 0x7FC0))
+        bits = builder.bitcast(value, words)
+        nearest_even = builder.add(bits, builder.add(half, builder.and_(builder.lshr(bits, sixteen), one)))
+        rounded = builder.select(builder.fcmp_unordered("uno", value, value), nan, builder.lshr(nearest_even, sixteen))
+        value = builder.trunc(rounded, stored)
+    if live is None:
+        builder.store(value, pointer, align=alignment)
+    else:
+        mask = _live_lanes(builder, kind, live)
+        call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), value, pointer, INT32(alignment), mask)
+
+
+def summed(builder: Any, kind: Lanes, total: Any) -> Any:
+    """Emit the sum over the channels, added pairwise in a fixed order."""
+    count = kind.count
+    while count > kind.pair:
+        count //= 2
+        total = _add(
+            builder, kind, shuffle(builder, total, range(count)), shuffle(builder, total, range(count, 2 * count))
+        )
+    return total
 
 
 def _add(builder: Any, kind: Lanes, x: Any, y: Any) -> Any:
@@ -75,8 +133,8 @@ def _multiply(builder: Any, kind: Lanes, x: Any, y: Any) -> Any:
     if kind.pair == 1:
         return builder.fmul(x, y) if kind.floating else builder.mul(x, y)
     lanes = range(kind.count)
-    real, imaginary = _shuffle(builder, x, [n & ~1 for n in lanes]), _shuffle(builder, x, [n | 1 for n in lanes])
-    turned = builder.fmul(_shuffle(builder, y, [n ^ 1 for n in lanes]), kind.vector([-1, 1] * kind.width))
+    real, imaginary = shuffle(builder, x, [n & ~1 for n in lanes]), shuffle(builder, x, [n | 1 for n in lanes])
+    turned = builder.fmul(shuffle(builder, y, [n ^ 1 for n in lanes]), kind.vector([-1, 1] * kind.width))
     return builder.fadd(builder.fmul(real, y), builder.fmul(imaginary, turned))
 
 
@@ -104,15 +162,10 @@ def read(_: Any, like: Lanes, buffer: Any, row: Any, channel: Any, live: Any, na
         if buffer == types.none:
             return context.get_dummy_value()
         if narrow.literal_value:
-            one = ir.VectorType(like.vector.element, like.pair)
-            pointer = builder.bitcast(address(context, builder, values[1], values[2]), one.as_pointer())
-            return _shuffle(builder, builder.load(pointer, align=like.bits // 8), list(range(like.pair)) * like.width)
+            value = load(builder, like.one, address(context, builder, values[1], values[2]))
+            return shuffle(builder, value, list(range(like.pair)) * like.width)
         pointer = address(context, builder, values[1], builder.add(values[2], values[3]), values[4])
-        pointer = builder.bitcast(pointer, like.vector.as_pointer())
-        if not like.ragged:
-            return builder.load(pointer, align=like.bits // 8)
-        name, mask = f"llvm.masked.load.{like.suffix}.p0", _live_lanes(builder, like, values[4])
-        return call(builder, name, like.vector, pointer, INT32(like.bits // 8), mask, like.constant(0))
+        return load(builder, like, pointer, values[4] if like.ragged else None)
 
     result = types.none if buffer == types.none else like
     return result(like, buffer, types.int64, types.int64, types.int64, narrow), emit
@@ -162,27 +215,16 @@ def write(_: Any, buffer: Any, index: Any, live: Any, lanes: Lanes) -> Any:
     """Store `live` channels from `buffer[index]` on."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, *values[:3]), lanes.vector.as_pointer())
-        if lanes.ragged:
-            name, mask = f"llvm.masked.store.{lanes.suffix}.p0", _live_lanes(builder, lanes, values[2])
-            call(builder, name, ir.VoidType(), values[3], pointer, INT32(lanes.bits // 8), mask)
-        else:
-            builder.store(values[3], pointer, align=lanes.bits // 8)
+        store(builder, lanes, address(context, builder, *values[:3]), values[3], values[2] if lanes.ragged else None)
 
     return types.none(buffer, types.int64, types.int64, lanes), emit
 
 
 @intrinsic
 def write_sum(_: Any, buffer: Any, index: Any, lanes: Lanes) -> Any:
-    """Store the sum over the channels, added pairwise in a fixed order."""
+    """Store the sum over the channels."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        total, count = values[2], lanes.count
-        while count > lanes.pair:
-            count //= 2
-            halves = _shuffle(builder, total, range(count)), _shuffle(builder, total, range(count, 2 * count))
-            total = _add(builder, lanes, *halves)
-        pointer = builder.bitcast(address(context, builder, *values[:2]), total.type.as_pointer())
-        builder.store(total, pointer, align=lanes.bits // 8)
+        store(builder, lanes.one, address(context, builder, *values[:2]), summed(builder, lanes, values[2]))
 
     return types.none(buffer, types.int64, lanes), emit

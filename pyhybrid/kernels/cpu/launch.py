@@ -8,6 +8,7 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from pyhybrid import memory
 from pyhybrid.kernels import threads
 from pyhybrid.kernels.cpu.compiler import compile_loop
 
@@ -32,7 +33,7 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 def empty(shape: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> Tensor:
     """Allocate on the CPU, whatever the default device is."""
-    return torch.empty(shape, dtype=dtype, device=CPU)
+    return memory.empty(shape, dtype, CPU)
 
 
 class Kernel:

@@ -1,38 +1,16 @@
-"""The one loop behind every product, reduction and gradient on the CPU."""
+"""The one loop behind every product, reduction and gradient on the CPU: it finds each row's terms."""
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
-import torch
+import numba
 from numba.extending import register_jitable
 
-from pyhybrid.kernels.cpu.buffers import get_or, length, prefetch, scratch
-from pyhybrid.kernels.cpu.compiler import numba_type
-from pyhybrid.kernels.cpu.lanes import Lanes, begin, fold, read, where_attained, write, write_sum
+from pyhybrid.kernels.cpu.buffers import get_or, length, scratch
 from pyhybrid.kernels.cpu.launch import Kernel, share
 
 #: The most terms that are reduced in one go. Longer rows are cut into pieces.
 PIECE = 512
-_PREFETCH_DISTANCE = 16
-
-
-class Variant(NamedTuple):
-    """What the loop is specialised for, beyond its arguments' dtypes."""
-
-    reduction: str
-    dtype: torch.dtype
-    #: Channels in a block of lanes.
-    width: int
-    #: Whether the channels don't fill a whole number of blocks.
-    ragged: bool
-    #: Whether a row is one head of one block.
-    single: bool
-    #: Which of the three legs have one value for all channels.
-    narrow: tuple[bool, bool, bool]
-    #: Whether the gate's extremum belongs to the written role, rather than to `first`.
-    forward: bool
-    #: Whether to fetch the operands' rows ahead of their use.
-    lookahead: bool
 
 
 @register_jitable(_nrt=False, error_model="numpy")
@@ -63,32 +41,21 @@ def _locate(axes: Any, position: int) -> tuple[int, int, int, int]:
     return group, first, second, remaining
 
 
-@functools.cache
-def row_kernel(variant: Variant) -> Kernel:
-    """Return the kernel for a variant."""
-    kind = Lanes(numba_type(variant.dtype), variant.width, variant.ragged, variant.reduction)
-    width, ragged, single, forward = variant.width, variant.ragged, variant.single, variant.forward
-    own_narrow, first_narrow, second_narrow = variant.narrow
-    lookahead, line = variant.lookahead, 64 // variant.dtype.itemsize
+def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
+    """Return the kernel that calls `body(row, item, empty, firsts, seconds, start, stop, payload)` for each row.
+
+    The row's terms read the rows `firsts[t]` and `seconds[t]`, for `t` from `start` to `stop`. Its result
+    goes to the row `item`, which differs for a piece. `payload` is the rest of the kernel's arguments.
+    """
+    options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    reduce_row = numba.njit(forceinline=True, **options)(body)
 
     # fmt: off
     def reduce_rows(
-        part: int, parts: int, out: Any, first: Any, second: Any, own_gate: Any, first_gate: Any, second_gate: Any,
-        pointers: Any, first_rows: Any, second_rows: Any, pieces: Any, count: int,
-        outer: Any, inner: Any, span: int, own_mask: Any, first_mask: Any, second_mask: Any,
-        own_heads: int, first_heads: int, second_heads: int, channels: int,
+        part: int, parts: int, pointers: Any, first_rows: Any, second_rows: Any, pieces: Any, count: int,
+        outer: Any, inner: Any, span: int, own_mask: Any, first_mask: Any, second_mask: Any, *payload: Any,
     ) -> None:
         # fmt: on
-        if single:
-            own_heads = first_heads = second_heads = 1
-            if not ragged:
-                channels = width
-        own_width = 1 if own_narrow else channels
-        first_width = 1 if first_narrow else channels
-        second_width = 1 if second_narrow else channels
-        summed_heads = max(first_heads, second_heads) if own_heads == 1 else 1
-        last_term = length(first_rows) - 1
-
         if outer is None and pieces is None:
             begin_item, end_item = _balanced(pointers, part, parts), _balanced(pointers, part + 1, parts)
         else:
@@ -124,58 +91,25 @@ def row_kernel(variant: Variant) -> Kernel:
                 start, stop = start + low, start + high
             else:
                 # List the candidates that the masks allow, without a branch that could be mispredicted.
-                stop = 0
+                stop, first_step, second_step = 0, inner[length(inner) - 2], inner[length(inner) - 1]
                 while low < high:
                     term, i, j, run = start + low, 0, 0, 1
                     if span > 1:
-                        term = start + low // span
-                        _, i, j, run = _locate(inner, low % span)
+                        term, run = start, inner[length(inner) - 4]
+                        if low:
+                            term += low // span
+                            _, i, j, run = _locate(inner, low % span)
                         run = min(run, high - low)
                     i += first_base + first_rows[term]
                     j += second_base + second_rows[term]
                     for _ in range(run):
                         firsts[stop], seconds[stop] = i, j
                         stop += get_or(first_mask, i, 1) & get_or(second_mask, j, 1)
-                        i += inner[length(inner) - 2]
-                        j += inner[length(inner) - 1]
+                        i += first_step
+                        j += second_step
                     low += run
                 start = 0
 
-            for own_head in range(own_heads):
-                own = (row * own_heads + own_head) * own_width
-                target = (item * own_heads + own_head) * own_width
-                total = begin(kind, pieces is None and start == stop)
-                for channel in range(0, width if single else channels, width):
-                    live = min(width, channels - channel)
-                    for head in range(own_head, own_head + summed_heads):
-                        first_head = head if first_heads > 1 else 0
-                        second_head = head if second_heads > 1 else 0
-                        for term in range(start, stop):
-                            if lookahead:
-                                ahead = min(term + _PREFETCH_DISTANCE, last_term)
-                                for offset in range(0, width, line):
-                                    if not first_narrow:
-                                        i = (firsts[ahead] * first_heads + first_head) * first_width
-                                        prefetch(first, i + channel + offset)
-                                    if not second_narrow:
-                                        j = (seconds[ahead] * second_heads + second_head) * second_width
-                                        prefetch(second, j + channel + offset)
-                            i = (firsts[term] * first_heads + first_head) * first_width
-                            j = (seconds[term] * second_heads + second_head) * second_width
-                            x = read(total, first, i, channel, live, first_narrow)
-                            y = read(total, second, j, channel, live, second_narrow)
-                            folded = fold(total, x, y)
-                            own_value = read(total, own_gate, own, channel, live, own_narrow)
-                            first_value = read(total, first_gate, i, channel, live, first_narrow)
-                            second_value = read(total, second_gate, j, channel, live, second_narrow)
-                            if forward:
-                                total = where_attained(own_value, first_value, second_value, folded, total)
-                            else:
-                                total = where_attained(first_value, own_value, second_value, folded, total)
-                    if not own_narrow:
-                        write(out, target + channel, live, total)
-                        total = begin(kind, pieces is None and start == stop)
-                if own_narrow:
-                    write_sum(out, target, total)
+            reduce_row(row, item, pieces is None and start == stop, firsts, seconds, start, stop, payload)
 
-    return Kernel(reduce_rows, variant)
+    return Kernel(reduce_rows, constants)

@@ -13,15 +13,21 @@ import triton.language as tl
 
 
 @triton.jit
-def _read(values, offsets, channel, live, narrow: tl.constexpr, dtype: tl.constexpr):
-    """Load a tile of the rows at `offsets`. A missing operand is ones."""
-    if values is None:
-        tile = tl.full(live.shape, 1, dtype)
-    elif narrow:
-        tile = tl.load(values + offsets + 0 * channel, live, 0).to(dtype)
+def _place(row, head, heads, channel, channels, narrow: tl.constexpr, interleaved: tl.constexpr):
+    """Return the offsets of a tile, in rows stored `[heads, channels]` or, if interleaved, `[channels, heads]`."""
+    if narrow:
+        offsets = row * heads + head + 0 * channel
+    elif interleaved:
+        offsets = (row * channels + channel) * heads + head
     else:
-        tile = tl.load(values + offsets + channel, live, 0).to(dtype)
-    return tile
+        offsets = (row * heads + head) * channels + channel
+    return offsets
+
+
+@triton.jit
+def _read(values, offsets, live, dtype: tl.constexpr):
+    """Load a tile. A missing operand is ones."""
+    return tl.full(live.shape, 1, dtype) if values is None else tl.load(values + offsets, live, 0).to(dtype)
 
 
 @triton.jit
@@ -39,17 +45,18 @@ def _locate(axes, count: tl.constexpr, position):
 
 
 @triton.jit(
-    do_not_specialize=["count", "span", "own_heads", "first_heads", "second_heads"],
+    do_not_specialize=["count", "span", "own_heads", "first_heads", "second_heads", "third_heads"],
     do_not_specialize_on_alignment=["pointers", "first_rows", "second_rows", "own_mask", "first_mask", "second_mask"],
 )
 def reduce_rows(
-    out, first, second, own_gate, first_gate, second_gate,
+    out, first, second, third, own_gate, first_gate, second_gate, entry_starts, components, coefficients,
     pointers, first_rows, second_rows, pieces, count: tl.int64,
     outer, inner, span: tl.int64, own_mask, first_mask, second_mask,
-    own_heads, first_heads, second_heads, channels,
+    own_heads, first_heads, second_heads, third_heads, channels,
     reduction: tl.constexpr, start_value: tl.constexpr, dtype: tl.constexpr, forward: tl.constexpr,
-    own_narrow: tl.constexpr, first_narrow: tl.constexpr, second_narrow: tl.constexpr,
+    own_narrow: tl.constexpr, first_narrow: tl.constexpr, second_narrow: tl.constexpr, third_narrow: tl.constexpr,
     outer_axes: tl.constexpr, inner_axes: tl.constexpr, listed: tl.constexpr,
+    planar: tl.constexpr, source: tl.constexpr,
     piece: tl.constexpr, tile_rows: tl.constexpr, tile_channels: tl.constexpr,
 ):  # fmt: skip
     """Reduce `count` rows, or pieces of rows. The arguments are those of the CPU's loop."""
@@ -73,18 +80,27 @@ def reduce_rows(
     steps = tl.where(candidates > piece, 0, candidates) if pieces is None else tl.minimum(candidates - low, piece)
     most = tl.max(steps).to(tl.int32)
 
-    own = (row * own_heads + own_head) * (1 if own_narrow else channels)
-    summed_heads = tl.where(own_heads == 1, tl.maximum(first_heads, second_heads), 1)
+    # A sweep over the terms takes one block of channels, and one head or one coefficient.
+    if components is None:
+        first_head, summed_heads = own_head, tl.where(own_heads == 1, tl.maximum(first_heads, second_heads), 1)
+    else:
+        first_head = tl.load(entry_starts + own_head)
+        summed_heads = tl.load(entry_starts + own_head + 1) - first_head
     channel_blocks = tl.cdiv(channels, tile_channels) if own_narrow else 1
     total = tl.full((tile_rows, tile_channels), start_value, dtype)
     reached = item < 0
     # The loops use `while` because Triton's interpreter cannot take `range` of a computed value on NumPy 2.4.
     sweep = most * 0
     while sweep < summed_heads * channel_blocks:
-        head = own_head + sweep // channel_blocks
+        head = first_head + sweep // channel_blocks
+        if components is None:
+            p, q = tl.minimum(head, first_heads - 1), tl.minimum(head, second_heads - 1)
+        else:
+            p, q = tl.load(components + 4 * head + 1), tl.load(components + 4 * head + 2)
         channel = (block + sweep % channel_blocks) * tile_channels + tl.arange(0, tile_channels)[None, :]
         inside = exists & (channel < channels)
-        own_value = _read(own_gate, own, channel, inside, own_narrow, dtype)
+        own = _place(row, own_head, own_heads, channel, channels, own_narrow, False)
+        own_value = _read(own_gate, own, inside, dtype)
         step = most * 0
         while step < most:
             allowed = step < steps
@@ -105,16 +121,17 @@ def reduce_rows(
             reached |= allowed
 
             live = inside & allowed
-            i = (i * first_heads + tl.minimum(head, first_heads - 1)) * (1 if first_narrow else channels)
-            j = (j * second_heads + tl.minimum(head, second_heads - 1)) * (1 if second_narrow else channels)
-            product = _read(first, i, channel, live, first_narrow, dtype)
-            product *= _read(second, j, channel, live, second_narrow, dtype)
+            first_at = _place(i, p, first_heads, channel, channels, first_narrow, planar >= 0)
+            second_at = _place(j, q, second_heads, channel, channels, second_narrow, planar >= 0)
+            product = _read(first, first_at, live, dtype) * _read(second, second_at, live, dtype)
+            if components is not None:
+                k, s = row if source == 0 else i if source == 1 else j, tl.load(components + 4 * head + 3)
+                third_at = _place(k, s, third_heads, channel, channels, third_narrow, planar != 3)
+                product *= tl.load(coefficients + head) * _read(third, third_at, live, dtype)
             if (own_gate if forward else first_gate) is not None:
-                first_value = _read(first_gate, i, channel, live, first_narrow, dtype)
-                source = (first_value if forward else own_value) * _read(
-                    second_gate, j, channel, live, second_narrow, dtype
-                )
-                live &= (source == (own_value if forward else first_value)) | (source != source)
+                first_value = _read(first_gate, first_at, live, dtype)
+                term_value = (first_value if forward else own_value) * _read(second_gate, second_at, live, dtype)
+                live &= (term_value == (own_value if forward else first_value)) | (term_value != term_value)
             if reduction == "sum":
                 total += tl.where(live, product, 0)
             elif reduction == "mul":
@@ -127,10 +144,9 @@ def reduce_rows(
 
     if pieces is None and (reduction == "max" or reduction == "min"):
         total = tl.where(reached, total, 0)
-    target = item * own_heads + own_head
     if own_narrow:
-        tl.store(out + target, tl.sum(total, 1, keep_dims=True), exists)
+        tl.store(out + item * own_heads + own_head, tl.sum(total, 1, keep_dims=True), exists)
     else:
         written = block * tile_channels + tl.arange(0, tile_channels)[None, :]
-        mask = exists & (written < channels)
-        tl.store(out + target * channels + written, total, mask)
+        target = _place(item, own_head, own_heads, written, channels, False, planar > 0)
+        tl.store(out + target, total, exists & (written < channels))

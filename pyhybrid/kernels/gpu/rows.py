@@ -1,5 +1,6 @@
 """Prepares and launches the row loop. Nothing here waits for the device once a walk has been used."""
 
+import bisect
 import functools
 from typing import Any
 
@@ -9,8 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from pyhybrid.kernels import choice, fused
+from pyhybrid.kernels.coefficients import Table
 from pyhybrid.kernels.gpu import row_loop
-from pyhybrid.kernels.walk import OUT, Leg, Task, Triple, Walk, accumulator, neutral
+from pyhybrid.kernels.roles import OUT
+from pyhybrid.kernels.walk import Leg, Operands, Task, Triple, Walk, accumulator, neutral
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 #: A tile takes as many steps as its longest row, so rows are cut shorter than on the CPU.
@@ -21,13 +24,17 @@ _WIDEST = 128
 _ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64, torch.int64: tl.int64}
 
 
-def reduce_rows(walk: Walk, task: Task, first: Tensor | None, second: Tensor | None, gate: Triple | None) -> Tensor:
+def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None) -> Tensor:
     """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
     device, grid = walk.pointers.device, walk.grid
-    counting = task.dtype is torch.int64 and first is None and second is None and gate is None
+    counting = task.dtype is torch.int64 and all(values is None for values in operands) and gate is None
     if task.dtype not in DTYPES and not counting:
-        return choice.after("triton", device).rows.reduce_rows(walk, task, first, second, gate)
-    tensors = [fused.flat(values) for values in (first, second, *(gate or (None, None, None)))]
+        return choice.after("triton", device).rows.reduce_rows(walk, task, operands, gate)
+    table, given = task.table, (*operands, None)[:3] + (gate or (None, None, None))
+    tensors = [None if values is None else fused.flat(values) for values in given]
+    tensors += (
+        (None, None, None) if table is None else _on_device(table, task.legs[0].heads, accumulator(task.dtype), device)
+    )
     outer, inner, span, *masks = fused.geometry(walk)
     sizes, constants, programs = _specialise(task.reduction, accumulator(task.dtype), task.legs)
     shape = {
@@ -35,6 +42,8 @@ def reduce_rows(walk: Walk, task: Task, first: Tensor | None, second: Tensor | N
         "outer_axes": 0 if outer is None else len(outer),
         "inner_axes": 0 if inner is None else len(inner),
         "listed": grid is None or grid.listed,
+        "planar": -1 if table is None else table.planar,
+        "source": 0 if table is None else table.source,
     }
 
     def launch(out: Tensor, pieces: Tensor | None, count: int) -> None:
@@ -49,13 +58,22 @@ def reduce_rows(walk: Walk, task: Task, first: Tensor | None, second: Tensor | N
 
 
 @functools.lru_cache(maxsize=1024)
+def _on_device(table: Table, size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Return where the entries of each written component start, their components, and their values."""
+    starts = [bisect.bisect_left(table.components, (own,)) for own in range(size + 1)]
+    lists = (starts, torch.int32), (table.components or [0], torch.int32), (table.values or [0], dtype)
+    starts_there, components, values = (torch.tensor(data, dtype=kind, device=device) for data, kind in lists)
+    return starts_there, components, values
+
+
+@functools.lru_cache(maxsize=1024)
 def _specialise(
-    reduction: str, dtype: torch.dtype, legs: tuple[Leg, Leg, Leg]
+    reduction: str, dtype: torch.dtype, legs: tuple[Leg, ...]
 ) -> tuple[tuple[int, ...], dict[str, Any], int]:
     """Return the kernel's size arguments, its constants, and the number of programs for one tile of rows."""
-    channels = max(leg.channels for leg in legs)
+    channels, legs = max(leg.channels for leg in legs), (*legs, Leg(1, 1))[:4]
     width = min(triton.next_power_of_2(channels), _WIDEST)
-    own, first, second = (leg.channels < channels for leg in legs)
+    own, first, second, third = (leg.channels < channels for leg in legs)
     constants = {
         "reduction": reduction,
         "start_value": neutral(reduction, dtype.is_floating_point),
@@ -63,6 +81,7 @@ def _specialise(
         "own_narrow": own,
         "first_narrow": first,
         "second_narrow": second,
+        "third_narrow": third,
         "piece": PIECE,
         "tile_rows": min(_TILE // width, 128),
         "tile_channels": width,
