@@ -1,6 +1,7 @@
 """Sparse and masked tensors for PyTorch, with fused products and reductions."""
 
 from pyhybrid import containers, library  # noqa: F401  (they register with torch)
+from pyhybrid.bilinear import Bilinear
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
 from pyhybrid.index.hashing import decodehash, decodehash_tight, indicehash, indicehash_tight
@@ -23,6 +24,7 @@ from pyhybrid.terms import filterind, spsphadamard_ind, spspmm_ind
 __version__ = "0.1.0"
 
 __all__ = [
+    "Bilinear",
     "InputError",
     "MaskedTensor",
     "SparseTensor",

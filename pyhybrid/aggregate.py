@@ -42,11 +42,11 @@ def aggregate(
     shapes = (None if left is None else left.shape, None if right is None else right.shape)
     form, expansions = _form(plan.shapes, *shapes, summed)
     if left is not None:
-        left = _prepared(left, plan, LEFT, dtype, expansions[0])
+        left = prepared(left, plan, len(plan.shapes[LEFT]), dtype, expansions[0])
     if right is not None:
-        right = _prepared(right, plan, RIGHT, dtype, expansions[1])
+        right = prepared(right, plan, len(plan.shapes[RIGHT]), dtype, expansions[1])
     wide = accumulator(dtype)
-    memory.require(math.prod(form.shapes[OUT]) * wide.itemsize, plan.device, "the result", TOO_DENSE)
+    require_result(plan, form, wide)
     if widen and wide is torch.int64 and reduction in ("sum", "mul"):
         dtype = wide
 
@@ -60,13 +60,23 @@ def aggregate(
         out = reduce_terms(plan, Call(form, OUT, "sum", wide), (left, right))
         if wide is torch.int64:
             out, dtype = out.float() if plan.device.type == "mps" else out.double(), torch.get_default_dtype()
-        divisor = plan.remember(out.dtype, lambda: counts(plan).clamp_min(1).to(out.dtype))
-        out = out.div_(divisor.view(plan.shapes[OUT] + (1,) * (out.ndim - len(plan.shapes[OUT]))))
+        out = averaged(plan, out)
     elif dtype.is_complex:
         raise InputError(f"{reduction} needs real values, got {dtype}; take .abs() or .real first")
     else:
         out = reduce_terms(plan, Call(form, OUT, reduction, wide), (left, right))
     return out if out.dtype == dtype else out.to(dtype)
+
+
+def require_result(plan: AnyPlan, form: Form, dtype: torch.dtype) -> None:
+    """Refuse a result that cannot fit."""
+    memory.require(math.prod(form.shapes[OUT]) * dtype.itemsize, plan.device, "the result", TOO_DENSE)
+
+
+def averaged(plan: AnyPlan, sums: Tensor) -> Tensor:
+    """Divide each row of fresh sums by its number of terms, in place."""
+    divisor = plan.remember(sums.dtype, lambda: counts(plan).clamp_min(1).to(sums.dtype))
+    return sums.div_(divisor.view(plan.shapes[OUT] + (1,) * (sums.ndim - len(plan.shapes[OUT]))))
 
 
 def counts(plan: AnyPlan) -> Tensor:
@@ -94,13 +104,13 @@ def _form(
     return Form((rows[OUT] + result, shapes[0], shapes[1]), legs), expansions
 
 
-def _prepared(values: Tensor, plan: AnyPlan, role: int, dtype: torch.dtype, expansion: Shape | None) -> Tensor:
+def prepared(values: Tensor, plan: AnyPlan, structural: int, dtype: torch.dtype, expansion: Shape | None) -> Tensor:
+    """Return an operand as a kernel can read it: of a dtype that suits `dtype`, expanded after `structural` dims."""
     same_device(values.device, plan.device, "the values and their indices or mask")
     # The kernels convert as they read, between dtypes that they accumulate alike.
     if values.dtype != dtype and accumulator(values.dtype) != accumulator(dtype):
         values = values.to(dtype)
     if expansion is not None:
-        structural = len(plan.shapes[role])
         values = with_dense_dims(values, structural, len(expansion) - structural).expand(expansion)
     return values
 

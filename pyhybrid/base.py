@@ -59,6 +59,10 @@ class HybridTensor(Generic[S]):
         """Return values that any function may be applied to: ones if there are none, and zeros as padding."""
         raise NotImplementedError
 
+    def _factors(self) -> Tensor | None:
+        """Return the values as a product takes them."""
+        return self._values
+
     def _diagonal_flags(self) -> Tensor:
         """Tell for each row of the values whether its last two structural coordinates are equal."""
         raise NotImplementedError

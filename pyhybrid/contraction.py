@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks, derive, memory
 from pyhybrid.aggregate import aggregate, promoted
 from pyhybrid.base import HybridTensor
+from pyhybrid.bilinear import Bilinear
 from pyhybrid.broadcast import with_dense_dims
 from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError
@@ -38,8 +39,8 @@ def contract(
         onto: The result gets the kind and the entries of this tensor, and nothing else is computed.
             Without it, the result is sparse if both operands are, masked if one is, and otherwise plain.
         aggr: `"sum"`, `"mean"`, `"max"`, `"min"`, `"mul"` or `"any"`.
-        product: A function to use in place of `*`. It gets one row of each operand for every term,
-            so unlike `*` it takes memory in proportion to them.
+        product: What to use in place of `*`. A `Bilinear` is fused for sums and means. Any other
+            function gets one row of each operand for every term, and takes memory in proportion to them.
 
     >>> A = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0])
     >>> contract("ij,j->i", A, torch.tensor([10.0, 1.0]), aggr="max")
@@ -50,8 +51,6 @@ def contract(
     tensor([3., 4., 8.])
     """
     checks.instance(equation, str, "equation")
-    if product is not None and not callable(product):
-        raise InputError(f"product must be None or a function of two tensors, got {product!r}")
     shapes: list[Shape | None] = []
     plain = []
     for name, operand in (("onto", onto), ("a", a), ("b", b)):
@@ -72,6 +71,7 @@ def contract(
 def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Product, names: tuple[str, str, str]) -> Any:
     """Do the work of `contract` for a parsed equation. Errors call `(onto, a, b)` by `names`."""
     reduction = checks.reduction(aggr, "aggr")
+    weights = weights_of(product, a)
     out, left, right = roles_of(equation)
     target = None if onto is None else _structure(onto, out)
     operands = [_structure(a, left), _structure(b, right)]
@@ -85,6 +85,8 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     if simpler is not None:
         equation, views, summed, restore = simpler
         out, left, right = roles_of(equation)
+        if weights is not None and not isinstance(operands[0], Pattern):
+            weights = diagonal(weights, *views[0][:2])
         dense = max(_dense_dim(a, operands[0]), _dense_dim(b, operands[1]))
         a, b = _viewed(a, *views[0], dense, summed), _viewed(b, *views[1], dense, summed)
         operands = [_structure(a, left), _structure(b, right)]
@@ -102,21 +104,50 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     else:
         plan = derive.plan_onto(equation, Full(shape, operands[0].device), *operands)
 
-    x, y = a if isinstance(a, Tensor) else a._values, b if isinstance(b, Tensor) else b._values
-    if product is None:
-        # A sum of booleans counts them, as in torch.
-        widen = promoted(x, y) is torch.bool and (summed > 0 or any(label not in out for label in left + right))
-        values = aggregate(plan, x, y, reduction, widen, summed)
-    else:
-        terms = derive.terms_of(plan)
-        messages = product(rows_of(terms, 1, x, plan), rows_of(terms, 2, y, plan))
-        values = reduce_messages(terms, messages, reduction, "product")
-        values = values.view(plan.shapes[0] + values.shape[1:])
+    # A sum of booleans counts them, as in torch.
+    counting = summed > 0 or not set(left + right) <= set(out)
+    values = reduce_products(plan, a, b, reduction, product, weights, counting, summed)
     if restore is not None:
         values = values.movedim(list(range(len(restore))), list(restore))
     if isinstance(template, HybridTensor):
         return template._result(target, values, zeroed=reduction != "mul" and product is None)
     return values
+
+
+def weights_of(product: Product, a: Operand) -> Tensor | None:
+    """Check the argument `product`, and return its weights on the rows of `a`, if it has any."""
+    if product is not None and not callable(product):
+        raise InputError(f"product must be None, a Bilinear or a function of two tensors, got {product!r}")
+    return product._weights_for(a) if isinstance(product, Bilinear) else None
+
+
+def reduce_products(
+    plan: AnyPlan,
+    a: Operand,
+    b: Operand,
+    reduction: str,
+    product: Product,
+    weights: Tensor | None,
+    counting: bool = True,
+    summed: int = 0,
+) -> Tensor:
+    """Return the values of a product's result. With `counting`, a sum of booleans is an integer."""
+    x, y = a if isinstance(a, Tensor) else a._factors(), b if isinstance(b, Tensor) else b._factors()
+    if product is None:
+        return aggregate(plan, x, y, reduction, counting and promoted(x, y) is torch.bool, summed)
+    if isinstance(product, Bilinear) and reduction in ("sum", "mean"):
+        return product._over(plan, x, y, weights, reduction)
+    terms = derive.terms_of(plan)
+    if isinstance(product, Bilinear):
+        rows = [
+            None if part is None else rows_of(terms, role, part, plan) for role, part in ((1, x), (2, y), (1, weights))
+        ]
+        each = Full(terms.rows, terms.device)
+        messages = product._over(derive.plan_onto("i,i->i", each, each, each), *rows, "sum")
+    else:
+        messages = product(rows_of(terms, 1, x, plan), rows_of(terms, 2, y, plan))
+    values = reduce_messages(terms, messages, reduction, "product")
+    return values.view(plan.shapes[0] + values.shape[1:])
 
 
 def _structure(operand: Operand, labels: str) -> AnyStructure:

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from pyhybrid import checks, derive, terms
-from pyhybrid.aggregate import aggregate
 from pyhybrid.broadcast import with_dense_dims
 from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError
-from pyhybrid.contraction import multiply, reduce_messages, rows_of
+from pyhybrid.contraction import Product, multiply, reduce_messages, reduce_products, rows_of, weights_of
 from pyhybrid.equation import letters, pairing, result_shape
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.pattern import Mask
@@ -25,7 +23,7 @@ def _contracted(tensor: SparseTensor | MaskedTensor, dim: int, argument: str, ba
     return position
 
 
-def spmm(A: SparseTensor, dim1: int, X: Tensor, aggr: str = "sum") -> Tensor:
+def spmm(A: SparseTensor, dim1: int, X: Tensor, aggr: str = "sum", *, product: Product = None) -> Tensor:
     """Contract dim `dim1` of a sparse tensor with dim 0 of a plain one: A·X for `dim1=1`, Aᵀ·X for `dim1=0`.
 
     `A` is `[n, m, *dense]`, and `X` is `[m, *dense]` or `[n, *dense]`.
@@ -38,7 +36,7 @@ def spmm(A: SparseTensor, dim1: int, X: Tensor, aggr: str = "sum") -> Tensor:
     if not X.ndim:
         raise InputError("X has no dims; its dim 0 is contracted with dim1 of A")
     equation = pairing(A.sparse_dim, _contracted(A, dim1, "dim1"), 1, 0, 0)
-    return multiply(equation, A, X, None, aggr, None, ("", "A", "X"))
+    return multiply(equation, A, X, None, aggr, product, ("", "A", "X"))
 
 
 def _sparse_pairing(A: SparseTensor, dim1: int, B: SparseTensor, dim2: int) -> str:
@@ -55,6 +53,8 @@ def spspmm(
     bcd: Tensor | None = None,
     tar_ind: Tensor | None = None,
     acd: Tensor | None = None,
+    *,
+    product: Product = None,
 ) -> SparseTensor:
     """Contract dim `dim1` of `A` with dim `dim2` of `B`. The result has A's other sparse dims, then B's.
 
@@ -71,14 +71,13 @@ def spspmm(
     """
     equation, names = _sparse_pairing(A, dim1, B, dim2), ("tar_ind", "A", "B")
     if tar_ind is None and acd is None and bcd is None:
-        return multiply(equation, A, B, None, aggr, None, names)
+        return multiply(equation, A, B, None, aggr, product, names)
     reduction, left, right = checks.reduction(aggr, "aggr"), A._structure, B._structure
     shape = result_shape(equation, names, (None, left.shape, right.shape))
     target, listed = terms.given(equation, shape, left, right, tar_ind, acd, bcd)
     if listed is None:
-        return multiply(equation, A, B, A._like(target, None), aggr, None, names)
-    widen = A.dtype is torch.bool and B.dtype is torch.bool
-    return A._result(target, aggregate(derive.plan_of(listed), A._values, B._values, reduction, widen))
+        return multiply(equation, A, B, A._like(target, None), aggr, product, names)
+    return A._result(target, reduce_products(derive.plan_of(listed), A, B, reduction, product, weights_of(product, A)))
 
 
 def spspmpnn(
@@ -110,12 +109,14 @@ def spspmpnn(
         listed = derive.terms_of(derive.plan_onto(equation, *structures))
     else:
         listed = terms.listing(acd, "acd", *structures)
-    c, a, b = [rows_of(listed, role, tensor._values) for role, tensor in enumerate((C, A, B))]
+    c, a, b = [rows_of(listed, role, tensor._factors()) for role, tensor in enumerate((C, A, B))]
     messages = message_func(a, b, c, listed.shown()[0])
     return C._result(C._structure, reduce_messages(listed, messages, reduction, "message_func"))
 
 
-def spsphadamard(A: SparseTensor, B: SparseTensor, b2a: Tensor | None = None) -> SparseTensor:
+def spsphadamard(
+    A: SparseTensor, B: SparseTensor, b2a: Tensor | None = None, *, product: Product = None
+) -> SparseTensor:
     """Multiply elementwise, on the entries that both have. A `b2a` from `spsphadamard_ind` is checked, but not needed.
 
     >>> spsphadamard(SparseTensor([[0, 2]], [2.0, 3.0]), SparseTensor([[1, 2]], [5.0, 7.0])).to_dense()
@@ -129,7 +130,7 @@ def spsphadamard(A: SparseTensor, B: SparseTensor, b2a: Tensor | None = None) ->
     if b2a is not None:
         result_shape(equation, names, (None, A._structure.shape, B._structure.shape))
         terms.check_matches(b2a, A._structure, B._structure)
-    return multiply(equation, A, B, A if A._structure is B._structure else None, "sum", None, names)
+    return multiply(equation, A, B, A if A._structure is B._structure else None, "sum", product, names)
 
 
 def _masked_target(mask: Tensor, template: MaskedTensor, equation: str) -> MaskedTensor:
@@ -140,7 +141,14 @@ def _masked_target(mask: Tensor, template: MaskedTensor, equation: str) -> Maske
 
 
 def spmamm(
-    A: SparseTensor, dim1: int, B: MaskedTensor, dim2: int, mask: Tensor | None = None, aggr: str = "sum"
+    A: SparseTensor,
+    dim1: int,
+    B: MaskedTensor,
+    dim2: int,
+    mask: Tensor | None = None,
+    aggr: str = "sum",
+    *,
+    product: Product = None,
 ) -> MaskedTensor:
     """Contract dim `dim1` of a batch of sparse matrices with dim `dim2` of `B`, whose place A's free axis takes.
 
@@ -157,9 +165,9 @@ def spmamm(
     equation = _in_place(A.sparse_dim, dims[0], B.masked_dim, dims[1], batch)
     equation = _broadcast_batch(equation, A, B) if batch else equation
     if mask is not None:
-        return multiply(equation, A, B, _masked_target(mask, B, equation), aggr, None, names)
+        return multiply(equation, A, B, _masked_target(mask, B, equation), aggr, product, names)
     unchanged = result_shape(equation, names, (None, A._structure.shape, B._structure.shape)) == B._structure.shape
-    return multiply(equation, A, B, B if unchanged else None, aggr, None, names)
+    return multiply(equation, A, B, B if unchanged else None, aggr, product, names)
 
 
 @memoized
@@ -187,6 +195,7 @@ def mamamm(
     broadcast_firstdim: bool = True,
     *,
     aggr: str = "sum",
+    product: Product = None,
 ) -> MaskedTensor:
     """Contract dim `dim1` of `A` with dim `dim2` of `B`, over the valid entries.
 
@@ -203,7 +212,7 @@ def mamamm(
     equation = pairing(A.masked_dim, dims[0], B.masked_dim, dims[1], batch)
     equation = _broadcast_batch(equation, A, B) if batch else equation
     onto = None if mask is None else _masked_target(mask, A, equation)
-    return multiply(equation, A, B, onto, aggr, None, ("mask", "A", "B"))
+    return multiply(equation, A, B, onto, aggr, product, ("mask", "A", "B"))
 
 
 def _dim_count(count: int, tensor: Tensor, argument: str) -> int:

@@ -22,7 +22,7 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None)
     if task.table is None:
         tensors += _NO_GATE if gate is None else [None if x is None else fused.flat(x, dtype) for x in gate]
         kernel, sizes, cost = channel_row.specialise(task.reduction, dtype, task.legs, bool(gate) and walk.role == OUT)
-    elif dtype.is_floating_point:
+    elif dtype.is_floating_point and len(task.table.values) <= vector_row.MOST_ENTRIES:
         kernel, sizes, cost = vector_row.specialise(task.table, dtype, task.legs)
     else:
         return choice.after("numba", walk.pointers.device).rows.reduce_rows(walk, task, operands, gate)

@@ -19,6 +19,8 @@ from pyhybrid.kernels.cpu.row_loop import row_kernel
 from pyhybrid.kernels.walk import Leg
 
 _REGISTER_BYTES = 64
+#: Beyond this many coefficients, compiling them would take too long.
+MOST_ENTRIES = 4096
 
 
 class _Variant(NamedTuple):
