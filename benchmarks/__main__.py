@@ -11,11 +11,11 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log 
 import torch
 
 import pyhybrid
-from benchmarks import limits, masked_products, reductions, sparse_products
+from benchmarks import limits, masked_products, operations, reductions, sparse_products, vector_products
 from benchmarks.harness import measure
 from benchmarks.inputs import Source
 
-SUITES = (sparse_products, masked_products, reductions)
+SUITES = (sparse_products, masked_products, reductions, operations, vector_products)
 
 
 def main() -> None:

@@ -1,31 +1,26 @@
 """What sparse and masked tensors share: a structure, values on its entries, and most operations."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, saving
-from pyhybrid.aggregate import aggregate, is_integral
-from pyhybrid.broadcast import common_shape, with_dense_dims
+from pyhybrid import checks, derive, metadata, saving
+from pyhybrid.aggregate import aggregate
+from pyhybrid.broadcast import diagonal, padded, spread, trimmed
 from pyhybrid.checks import Dims, InputError
 from pyhybrid.equation import letters, result_shape, without
-from pyhybrid.kernels.walk import accumulator
+from pyhybrid.metadata import Member, Members
+from pyhybrid.modes import tracing
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern
 
 S = TypeVar("S", Pattern, Mask)
 H = TypeVar("H", bound="HybridTensor[Any]")
 
-_DENSE_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
-    "mul": torch.prod,
-    "any": lambda values, dim: values.select(dim, 0),
-}
+#: The library's own class for each kind of structure.
+CLASSES: dict[type, Any] = {}
 
 
 class HybridTensor(Generic[S]):
@@ -33,43 +28,153 @@ class HybridTensor(Generic[S]):
 
     _structure: S
     _values: Tensor | None
+    #: What a sparse tensor's absent entries stand for: nothing, 0, or a tensor that broadcasts over the leading dims.
+    _fill: Tensor | int | None = None
+    _attrs: dict[Any, Any] | None = None
+    _members: Members | None = None
     #: The instance attributes that belong to the library. Any others are a subclass's.
-    _FIELDS = frozenset({"_structure", "_values", "_zeroed", "_padvalue", "_filled"})
+    _FIELDS = frozenset({"_structure", "_values", "_fill", "_attrs", "_members", "_zeroed", "_padvalue"})
 
     def _like(self, structure: S, values: Tensor | None) -> Self:
         """Return a tensor of this class with other contents, which are known to fit each other."""
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
         other._structure, other._values = structure, values
+        if self._attrs is not None:
+            other._attrs = dict(self._attrs)
+        if self._members is not None:
+            count = max(self._members.ids.ndim, len(structure.shape), len(self._structure.shape))
+            other._members = self._members if other.shape[:count] == self.shape[:count] else None
         return other
 
     def _result(self, structure: S, values: Tensor, zeroed: bool = False) -> Self:
         """Like `_like`, for what a kernel wrote. If `zeroed`, there are zeros outside the structure."""
-        return self._like(structure, values)
+        other = self._like(structure, values)
+        other._fill = None
+        return other
+
+    def _moved(self, structure: S, values: Tensor | None, move: Callable[[Tensor], Tensor]) -> Self:
+        """Like `_like`, for rearranged entries. `move` does the same to an array that broadcasts over this tensor."""
+        other = self._like(structure, values)
+        if isinstance(self._fill, Tensor):
+            other._fill = trimmed(move(self._fills()))
+        if self._members is None:
+            return other
+        return other._among(Members(trimmed(move(spread(self._members.ids, self.ndim))), self._members.table))
+
+    def _following(self, source: "HybridTensor[Any]", labels: str, out: str) -> Self:
+        """Let this new tensor, labelled `out`, remember the members of `source`, labelled `labels`."""
+        if source._members is not None:
+            self._members = source._members.relabelled(labels, out)
+        return self
+
+    def _among(self, members: Members) -> Self:
+        """Give this new tensor what its members have in common. A single member gives it all that it had."""
+        present = [members.table[number] for number in members.ids.unique().tolist()]
+        single = len(present) == 1 or (bool(present) and metadata.alike(present))
+        other = self
+        if single:
+            other = object.__new__(present[0].kind)
+            vars(other).update({name: value for name, value in vars(self).items() if name in self._FIELDS})
+            vars(other).update(present[0].attributes)
+        other._members = None if single or not present else members
+        other._attrs = metadata.common([member.attrs for member in present] or [{}]) | self.attrs
+        return other
+
+    def _member_table(self) -> list[Member]:
+        """Return what a stack must remember about this tensor."""
+        if self._members is None:
+            return [Member(type(self), self._attributes(), dict(self._attrs or {}))]
+        return [member._replace(attrs=member.attrs | self.attrs) for member in self._members.table]
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS}
+
+    def _converted(self, structure: Any, values: Tensor) -> Any:
+        """Return a tensor of the other kind, of the same shape and with this one's metadata."""
+        kind = CLASSES[type(structure)]
+        other = object.__new__(kind)._like(structure, values)
+        other._attrs = dict(self.attrs)
+        if self._members is not None:
+            table = tuple(Member(kind, {}, member.attrs) for member in self._members.table)
+            other._members = Members(self._members.ids, table)
+        return other
+
+    def _unfilled(self) -> Self:
+        return self._filled_with(None)
+
+    def _filled_with(self, fill: Any) -> Self:
+        other = self._like(self._structure, self._values)
+        if fill is None or (isinstance(fill, int | float) and fill == 0):
+            other._fill = None if fill is None else 0
+            return other
+        exact = torch.complex128 if isinstance(fill, complex) else torch.float64 if isinstance(fill, float) else None
+        given = checks.tensor(fill, "fill_value") if exact is None else torch.tensor(fill, dtype=exact)
+        shape = padded(given.shape, self.ndim)
+        if len(shape) > self.ndim or any(size not in (1, full) for size, full in zip(shape, self.shape, strict=True)):
+            raise InputError(f"fill_value has shape {list(given.shape)}; it must broadcast over {list(self.shape)}")
+        if not torch.can_cast(given.dtype, self.dtype) and (
+            given.is_complex() or (given.to(self.dtype) != given).any()
+        ):
+            raise InputError(f"fill_value is {fill!r}, which {self.dtype} cannot hold; convert the tensor first")
+        other._fill = trimmed(given.to(self.device, self.dtype).reshape(shape))
+        return other
+
+    def _fills(self) -> Tensor:
+        """Return the fill value, or else 0, with as many dims as this tensor."""
+        if isinstance(self._fill, Tensor):
+            return spread(self._fill, self.ndim)
+        return torch.zeros((1,) * self.ndim, dtype=self.dtype, device=self.device)
 
     def _arguments(self) -> dict[str, Any]:
         """Return the arguments with which the constructor would rebuild this tensor."""
         raise NotImplementedError
 
-    def _restore(self, arguments: dict[str, Any]) -> Tensor:
-        """Run the library's own constructor, not a subclass's. Return the structure's tensor."""
+    def _restore(self, arguments: dict[str, Any]) -> None:
+        """Run the library's own constructor, not a subclass's."""
         raise NotImplementedError
+
+    def _stored(self) -> Tensor:
+        """Return the values, or ones if there are none. Padding may hold anything."""
+        return torch.ones(self._structure.rows, device=self.device) if self._values is None else self._values
 
     def _entries(self) -> Tensor:
-        """Return values that any function may be applied to: ones if there are none, and zeros as padding."""
-        raise NotImplementedError
+        """Return values that any function may be applied to: like `_stored`, with zeros as padding."""
+        return self._stored()
 
-    def _factors(self) -> Tensor | None:
-        """Return the values as a product takes them."""
+    def _factors(self, user: str = "a product") -> Tensor | None:
+        """Return the values for something that passes over the absent entries, as it may if they are zeros."""
+        if isinstance(self._fill, Tensor):
+            message = f"{user} needs a fill value of 0 or None; call .to_dense(), or drop it with .with_fill(None)"
+            if tracing():
+                torch._assert_async(~self._fill.any(), message)
+            elif self._fill.any():
+                raise InputError(message)
         return self._values
+
+    def to_dense(self) -> Tensor:
+        """Return a plain tensor."""
+        raise NotImplementedError
 
     def _diagonal_flags(self) -> Tensor:
         """Tell for each row of the values whether its last two structural coordinates are equal."""
         raise NotImplementedError
 
-    def _on(self, structure: S) -> Tensor:
-        """Return the values on a structure that has all of this one's entries, with zeros on the others."""
-        raise NotImplementedError
+    @property
+    def attrs(self) -> dict[Any, Any]:
+        """Metadata that follows the tensor. A stack shows what its members share, and gives each its own back.
+
+        >>> a, b = (SparseTensor([[0]], attrs={"name": name, "year": 2024}) for name in "ab")
+        >>> torch.stack([a, b]).attrs, torch.stack([a, b])[1].attrs
+        ({'year': 2024}, {'name': 'b', 'year': 2024})
+        """
+        if self._attrs is None:
+            self._attrs = {}
+        return self._attrs
+
+    @attrs.setter
+    def attrs(self, attrs: Mapping[Any, Any]) -> None:
+        self._attrs = dict(checks.instance(attrs, Mapping, "attrs"))  # type: ignore[type-abstract]
 
     @property
     def shape(self) -> torch.Size:
@@ -101,6 +206,33 @@ class HybridTensor(Generic[S]):
         """Where the tensor lives."""
         return self._structure.device
 
+    @property
+    def requires_grad(self) -> bool:
+        """Whether autograd records the values or the fill value."""
+        return any(isinstance(part, Tensor) and part.requires_grad for part in (self._values, self._fill))
+
+    def size(self, dim: int | None = None) -> Any:
+        """Return the shape, or the size of one dim."""
+        return self.shape if dim is None else self.shape[checks.dim(dim, self.ndim, "dim")]
+
+    def dim(self) -> int:
+        """Return the number of dims."""
+        return self.ndim
+
+    def numel(self) -> int:
+        """Return the number of elements in the whole shape, absent or masked ones included."""
+        return math.prod(self.shape)
+
+    def detach(self) -> Self:
+        """Return the tensor without its autograd history."""
+        return self._each(self._structure, Tensor.detach)
+
+    def _each(self, structure: S, function: Callable[[Tensor], Tensor]) -> Self:
+        other = self._like(structure, None if self._values is None else function(self._values))
+        if isinstance(self._fill, Tensor):
+            other._fill = function(self._fill)
+        return other
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Move or cast, with the arguments of `Tensor.to`. A dtype applies to the values only.
 
@@ -112,21 +244,29 @@ class HybridTensor(Generic[S]):
         values = self._values
         moved = (torch.empty(0, device=self.device) if values is None else values).to(*args, **kwargs)
         structure = self._structure.to(moved.device, kwargs.get("non_blocking", False))
-        if values is not None:
-            return self._like(structure, moved)
         # Missing values stay missing, unless ones of another dtype were asked for.
-        return self._like(structure, None if moved.dtype == self.dtype else moved.new_ones(structure.rows))
+        ones = None if values is not None or moved.dtype == self.dtype else moved.new_ones(structure.rows)
+        other = self._like(structure, ones if values is None else moved)
+        if isinstance(self._fill, Tensor):
+            other._fill = self._fill.to(moved)
+        return other
 
     def pin_memory(self) -> Self:
         """Return a copy in page-locked memory, as `DataLoader(pin_memory=True)` asks for."""
-        return self._like(self._structure.pinned(), None if self._values is None else self._values.pin_memory())
+        return self._each(self._structure.pinned(), lambda tensor: tensor.pin_memory())
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {name: value for name, value in vars(self).items() if name not in self._FIELDS}
-        return saving.state_of(self._arguments(), self._structure.tensor, attributes)
+        arguments = {**self._arguments(), "attrs": self.attrs, "members": self._members and self._members.saved()}
+        return saving.state_of(arguments, self._structure.tensor, self._attributes())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        attributes = saving.restore(state, self._restore)
+        def construct(arguments: dict[str, Any]) -> Tensor:
+            self._restore({name: value for name, value in dict(arguments).items() if name != "members"})
+            if arguments.get("members") is not None:
+                self._members = Members.restored(arguments["members"], self.shape, CLASSES[type(self._structure)])
+            return self._structure.tensor
+
+        attributes = saving.restore(state, construct)
         vars(self).update({name: value for name, value in attributes.items() if name not in self._FIELDS})
 
     def with_values(self, values: Tensor) -> Self:
@@ -135,7 +275,11 @@ class HybridTensor(Generic[S]):
         >>> SparseTensor([[0, 2]]).with_values(torch.tensor([5.0, 7.0])).to_dense()
         tensor([5., 0., 7.])
         """
-        return self._like(self._structure, self._fitting(values, "values"))
+        other = self._like(self._structure, self._fitting(values, "values"))
+        if not isinstance(self._fill, Tensor):
+            return other
+        varies = self._fill.ndim > len(self._structure.shape)
+        return other._filled_with(self._fills() if varies else spread(self._fill, other.ndim))
 
     def _fitting(self, values: Any, argument: str) -> Tensor:
         rows, device = self._structure.rows, self.device
@@ -153,10 +297,22 @@ class HybridTensor(Generic[S]):
     def tuplewiseapply(self, func: Callable[[Tensor], Tensor]) -> Self:
         """Apply `func` to the values, once: `[nnz, *dense]`, or a masked tensor's whole data with zeros as padding.
 
+        A fill value goes through it too, as further rows.
+
         >>> SparseTensor([[0, 2]], [1.0, 2.0]).tuplewiseapply(torch.neg).values
         tensor([-1., -2.])
         """
-        return self._like(self._structure, self._fitting(func(self._entries()), "the result of func"))
+        checks.function(func, "func")
+        if self._fill is None:
+            return self._like(self._structure, self._fitting(func(self._entries()), "the result of func"))
+        cells, count = self._fills().shape[: len(self._structure.shape)], self._structure.rows[0]
+        fill = self._fills().expand(cells + self.denseshape).reshape(math.prod(cells), *self.denseshape)
+        rows = checks.tensor(func(torch.cat([self._stored(), fill])), "the result of func")
+        if rows.shape[:1] != (count + len(fill),):
+            raise InputError(f"func returned shape {list(rows.shape)} for {count + len(fill)} rows; keep one for each")
+        other = self._like(self._structure, rows[:count])
+        other._fill = trimmed(rows[count:].reshape(cells + rows.shape[1:]))
+        return other
 
     def diagonalapply(self, func: Callable[[Tensor, Tensor], Tensor]) -> Self:
         """Call `func(values, flag)` once; the int64 flag is 1 where the last two structural coordinates are equal.
@@ -166,7 +322,9 @@ class HybridTensor(Generic[S]):
         """
         if len(self._structure.shape) < 2:
             raise InputError(f"diagonalapply needs two sparse or masked dims, and got {len(self._structure.shape)}")
-        return self.tuplewiseapply(lambda values: func(values, self._diagonal_flags().long()))
+        checks.function(func, "func")
+        self._factors("diagonalapply")
+        return self._unfilled().tuplewiseapply(lambda values: func(values, self._diagonal_flags().long()))
 
     def unpooling(self, dims: int | Iterable[int], tarX: H) -> H:
         """Repeat this tensor along new axes, onto the entries of `tarX`. Where it has no entry, the result is 0.
@@ -185,7 +343,7 @@ class HybridTensor(Generic[S]):
                 f"dims is {dims}, which leaves {len(kept)} of tarX's {len(labels)} structural dims, but this tensor "
                 f"has {len(self._structure.shape)}; name the dims that are new"
             )
-        return tarX._gathered(f"{kept}->{labels}", self._structure, self._values, ("tarX", "this tensor"))
+        return tarX._gathered(f"{kept}->{labels}", self._structure, self._factors("unpooling"), ("tarX", "this tensor"))
 
     def unpooling_fromdense1dim(self, dims: int, X: Tensor) -> Self:
         """Give each entry the row of `X` at its coordinate in dim `dims`.
@@ -205,57 +363,27 @@ class HybridTensor(Generic[S]):
         plan = derive.plan_onto(equation, self._structure, source)
         return self._result(self._structure, aggregate(plan, values, None, "sum"), zeroed=True)
 
-    def add(self, tarX: Self, samesparse: bool | None = None) -> Self:
-        """Add on the union of the entries. `samesparse=True` also checks that both have the same ones.
+    def _diagonal(self, labels: str, out: str) -> Self:
+        """Take the diagonal of the structural dims that have one label."""
+        source: Any = self._structure
+        if isinstance(source, Mask):
+            key, values = ("diagonal", labels, out), diagonal(self._stored(), labels, out)
+            structure: Any = derive.remembered(source, key, lambda: Mask.around(diagonal(source.tensor, labels, out)))
+        else:
+            structure, plan = derive.sparse_result(f"{labels}->{out}", source)
+            values = None if self._values is None else aggregate(plan, self._values, None, "sum")
 
-        >>> SparseTensor([[0]], [1.0], (3,)).add(SparseTensor([[0, 2]], [2.0, 4.0])).to_dense()
-        tensor([3., 0., 4.])
-        """
-        structure, (first, second) = self._aligned([tarX], samesparse)
-        common_shape(self.denseshape, tarX.denseshape)
-        return self._like(structure, first + second)
+        def move(array: Tensor) -> Tensor:
+            varying = {label for label, size in zip(labels, array.shape, strict=False) if size != 1}
+            sizes = [size if label in varying else 1 for label, size in zip(labels, source.shape, strict=True)]
+            return diagonal(array.expand(*sizes, *array.shape[len(sizes) :]), labels, out)
 
-    def catvalue(self, tarX: Self | Iterable[Self], samesparse: bool | None = None) -> Self:
-        """Join with one tensor or several along the last dense axis, on the union of the entries, with zeros.
+        return self._moved(structure, values, move)
 
-        >>> x = SparseTensor([[0, 2]], [[1.0], [2.0]])
-        >>> x.catvalue([x, x]).shape
-        torch.Size([3, 3])
-        """
-        others: list[Any] = (
-            [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
-        )
-        structure, values = self._aligned(others, samesparse)
-        shapes = [tensor.denseshape for tensor in (self, *others)]
-        if not all(shapes):
-            raise InputError(
-                f"catvalue joins the last dense axis, but the dense shapes are {[list(shape) for shape in shapes]}; "
-                "give scalar values an axis with .tuplewiseapply(lambda values: values[..., None])"
-            )
-        leading = structure.rows + common_shape(*[shape[:-1] for shape in shapes])
-        return self._like(structure, torch.cat([part.expand(*leading, -1) for part in values], -1))
-
-    def _aligned(self, others: list[Any], samesparse: bool | None) -> tuple[S, list[Tensor]]:
-        """Return the union of several tensors' entries, and their values on it with equally many dense dims."""
-        structure = self._structure
-        for other in others:
-            if not isinstance(other, HybridTensor) or type(other._structure) is not type(structure):
-                raise InputError(f"tarX must be a {type(self).__name__} too, got a {type(other).__name__}")
-            if other._structure.shape != structure.shape:
-                raise InputError(
-                    f"tarX has the structural shape {list(other._structure.shape)}, and this tensor "
-                    f"{list(structure.shape)}; they must be equal"
-                )
-            checks.same_device(self.device, other.device, "this tensor and tarX")
-            if samesparse:
-                message = "samesparse is True, but tarX has other entries; pass samesparse=False for the union"
-                derive.require_equal(structure, other._structure, message)
-            else:
-                structure = derive.union(structure, other._structure)
-        tensors = [self, *others]
-        values = [tensor._on(tensor._structure if samesparse else structure) for tensor in tensors]
-        ndim = max([tensor.dense_dim for tensor in tensors])
-        return structure, [with_dense_dims(part, len(structure.rows), ndim) for part in values]
+    def _reduced_dims(self, dims: Dims, dim: Dims) -> tuple[int, ...]:
+        """Return the dims that a method reduces: by default, the structural ones."""
+        chosen = checks.either(dims, dim)
+        return tuple(range(len(self._structure.shape))) if chosen is None else checks.dims(chosen, self.ndim, "dims")
 
     def _diagonal_labels(self, dims: Dims) -> tuple[str, str]:
         """Return the labels of this tensor and of its diagonal over `dims`."""
@@ -267,42 +395,19 @@ class HybridTensor(Generic[S]):
         source = "".join([labels[chosen[0]] if dim in chosen else label for dim, label in enumerate(labels)])
         return source, without(labels, chosen[1:])
 
-    def _reduction(self, reduction: str, dims: Dims, keepdim: bool) -> tuple[str, tuple[int, ...], S, Tensor | None]:
-        """Reduce any dense dims among `dims`. Return the equation, result shape, structure and values for the rest."""
-        structure, values = self._structure, self._values
-        count = len(structure.shape)
-        chosen = tuple(range(count)) if dims is None else checks.dims(dims, self.ndim, "dims")
-        dense = [dim - count for dim in sorted(chosen) if dim >= count]
-        if dense:
-            shape, rows = self.denseshape, len(structure.rows)
-            sizes = tuple([shape[dim] for dim in dense])
-            rest = [1 if dim in dense else size for dim, size in enumerate(shape) if keepdim or dim not in dense]
-            values = self._entries().movedim([rows + dim for dim in dense], list(range(rows, rows + len(dense))))
-            extremum = reduction in ("max", "min")
-            if not math.prod(sizes) or (extremum and (len(dense) < len(chosen) or values.is_complex())):
-                # Ties share a gradient equally only within one reduction, so these dims become structural.
-                structure = derive.extended(structure, sizes)
-                values = values.reshape(*structure.rows, *rest)
-            else:
-                values = values.reshape(*structure.rows, math.prod(sizes), *rest)
-                if reduction == "mean" and is_integral(values.dtype):
-                    values = values.double()
-                elif reduction in ("sum", "mean", "mul"):
-                    values = values.to(accumulator(values.dtype))
-                values = _DENSE_REDUCTIONS[reduction](values, rows)
-        labels, units = letters(len(structure.shape)), letters(count, len(structure.shape))
-        kept = [dim for dim in range(count) if keepdim or dim not in chosen]
-        out = "".join([units[dim] if dim in chosen else labels[dim] for dim in kept])
-        return (
-            f"{labels}->{out}",
-            tuple([1 if dim in chosen else structure.shape[dim] for dim in kept]),
-            structure,
-            values,
-        )
 
-    def _reduced(self, plan: Any, values: Tensor | None, reduction: str) -> Tensor:
-        """Finish what `_reduction` began, in the dtype that torch would give."""
-        out = aggregate(plan, values, None, reduction, widen=True)
-        if values is self._values or (is_integral(self.dtype) and reduction != "mean"):
-            return out
-        return out.to(torch.get_default_dtype() if is_integral(self.dtype) else self.dtype)
+def leading(tensors: Sequence[H]) -> H:
+    """Return the operand that a result takes after: the first of the most derived class, with everyone's `attrs`."""
+    first = tensors[0]
+    for tensor in tensors[1:]:
+        if type(tensor) is not type(first) and isinstance(tensor, type(first)):
+            first = tensor
+    if any(tensor is not first and (tensor._attrs or tensor._members) for tensor in tensors):
+        first = first._like(first._structure, first._values)
+        for tensor in tensors:
+            if first._members is None and not first._attrs and tensor.shape == first.shape:
+                first._members = tensor._members
+        taken = {key for member in first._member_table() for key in member.attrs}
+        added = {key: value for tensor in tensors[::-1] for key, value in tensor.attrs.items() if key not in taken}
+        first._attrs = first.attrs | added
+    return first

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -32,7 +32,8 @@ class Bilinear:
 
     Args:
         coefficients: `[k1, k2, k3]`; `[k1, k2]` for a scalar result; or `[paths, k1, k2, k3]` for
-            several products to be added, see `weighted`. A parameter stays live and gets a gradient.
+            several products to be added, see `weighted`. An array that requires a gradient stays live and
+            gets one; any other is copied.
 
     >>> A = SparseTensor([[0, 0], [0, 1]], [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])
     >>> spmm(A, 1, torch.tensor([[0.0, 1.0, 0.0], [0.0, 0.0, 2.0]]), product=Bilinear.cross())
@@ -53,13 +54,15 @@ class Bilinear:
             raise InputError(
                 f"coefficients has shape {list(array.shape)}; it must be [k1, k2, k3], [k1, k2] or [paths, k1, k2, k3]"
             )
-        if not isinstance(coefficients, Tensor):
+        if not isinstance(coefficients, Tensor) and not array.requires_grad:
             array = torch.from_numpy(np.array(coefficients))  # torch would round Python's floats to 32 bits
         self._scalar = array.ndim == 2
         shape = padded((*array.shape, 1) if self._scalar else tuple(array.shape), 4)
         learned = array.requires_grad or isinstance(array, torch.nn.Parameter)
         if learned or array.is_complex() or tracing() or under_transform():
             self._live, self._coefficients = array, presets.outer(shape[1], shape[2], shape[0])
+        elif not array.isfinite().all():
+            raise InputError("coefficients holds NaN or an infinity; they must be finite")
         else:
             self._coefficients = presets.of_array(array.double().reshape(shape).numpy(force=True))
 
@@ -135,15 +138,23 @@ class Bilinear:
         5
         """
         node, edge, out = (
-            tuple([wigner.degree(value, f"a degree in {name}") for value in checks.sizes(degrees, name)])
+            tuple(
+                [
+                    wigner.degree(value, f"a degree in {name}")
+                    for value in _numbers(degrees, name, "degrees, as in [0, 1]")
+                ]
+            )
             for name, degrees in (("node", node), ("edge", edge), ("out", out))
         )
         if paths is None:
             triples = [(i, j, k) for i in range(len(node)) for j in range(len(edge)) for k in range(len(out))]
             paths = [(i, j, k) for i, j, k in triples if wigner.couples(node[i], edge[j], out[k])]
-        if not len(paths):
-            raise InputError(f"no path joins the degrees {node} and {edge} into {out}; see the triangle rule")
-        return cls._preset(presets.convolution(node, edge, out, tuple([checks.sizes(one, "a path") for one in paths])))
+            if not paths:
+                raise InputError(f"no path joins the degrees {node} and {edge} into {out}; see the triangle rule")
+        if not isinstance(paths, Sequence) or not paths:
+            raise InputError(f"paths is {paths!r}; list at least one, or leave it out for all")
+        chosen = tuple([_numbers(path, "a path", "three positions, as in (0, 1, 1)") for path in paths])
+        return cls._preset(presets.convolution(node, edge, out, chosen))
 
     @property
     def paths(self) -> int:
@@ -169,6 +180,8 @@ class Bilinear:
         >>> spmm(A, 1, torch.tensor([[3.0, 4.0]]), product=product)
         tensor([[-50., 100.]])
         """
+        if self._weights is not None:
+            raise InputError("this product has weights already; multiply the two, and weight the original product")
         product = self._preset(self._coefficients, self._scalar)
         product._live = self._live
         product._weights = weights if isinstance(weights, HybridTensor) else checks.tensor(weights, "weights")
@@ -180,14 +193,17 @@ class Bilinear:
         if weights is None or not isinstance(first, HybridTensor):
             return None if weights is None else checks.instance(weights, Tensor, "the weights of a plain operand")
         message = "the weights must have the first operand's entries; pass weighted(A.with_values(w))"
-        own, theirs = first._structure, getattr(weights, "_structure", None)
+        own, theirs = first._structure, cast(Any, getattr(weights, "_structure", None))
         if type(theirs) is not type(own) or theirs.shape != own.shape:
             raise InputError(message)
         derive.require_equal(own, theirs, message)
         return weights._factors()
 
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
-        """Apply the product to the last axis of two plain tensors. Any weights are `[x.shape[0], paths, *channels]`."""
+        """Apply the product to the last axis of two plain tensors.
+
+        Any weights are `[rows, paths, *channels]`, where `rows` is the first size of the broadcast operands.
+        """
         x, y = checks.tensor(x, "x"), checks.tensor(y, "y")
         weights = self._weights_for(x)
         if not x.ndim or not y.ndim:
@@ -238,6 +254,13 @@ class Bilinear:
 
     def __repr__(self) -> str:
         return f"Bilinear(shape={list(self.coefficients.shape)}{'' if self._weights is None else ', weighted'})"
+
+
+def _numbers(values: Any, argument: str, wanted: str) -> tuple[int, ...]:
+    try:
+        return tuple([checks.integer(value, argument) for value in values])
+    except (TypeError, InputError):
+        raise InputError(f"{argument} is {values!r}; it must list {wanted}") from None
 
 
 @memoized

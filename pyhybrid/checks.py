@@ -19,6 +19,10 @@ class InputError(ValueError, AssertionError):
     """An argument has a bad value, shape or type. No kernel has run on it."""
 
 
+class IndexingError(InputError, IndexError):
+    """What is between square brackets does not fit the tensor."""
+
+
 def reduction(name: str, argument: str) -> str:
     """Return the canonical name of a reduction."""
     if name in REDUCTIONS:
@@ -33,6 +37,12 @@ def instance(value: Any, kind: type[T], argument: str) -> T:
     if not isinstance(value, kind):
         raise InputError(f"{argument} must be a {kind.__name__}, got a {type(value).__name__}")
     return value
+
+
+def function(value: Any, argument: str) -> None:
+    """Check that `value` can be called."""
+    if not callable(value):
+        raise InputError(f"{argument} must be a function, got {value!r}")
 
 
 def integer(value: Any, argument: str) -> int:
@@ -97,6 +107,8 @@ def either(dims: Dims, dim: Dims) -> Dims:
 def tensor(value: Any, argument: str) -> Tensor:
     """Return a strided tensor for a tensor, a NumPy array or nested lists."""
     if not isinstance(value, Tensor):
+        if hasattr(value, "_structure"):
+            raise InputError(f"{argument} must be a plain tensor, got a {type(value).__name__}; call .to_dense() on it")
         try:
             # torch refuses negative strides, and shares memory with any other array.
             return torch.as_tensor(value.copy() if hasattr(value, "strides") else value)

@@ -15,7 +15,11 @@ class _Template:
     """Everything about a tensor but its values. Two are equal if they share their entries."""
 
     def __init__(self, tensor: Any) -> None:
+        # Indices are no leaves: a transform would try to differentiate them.
+        self.leaves = [name for name in ("_values", "_fill") if isinstance(getattr(tensor, name), torch.Tensor)]
         self.tensor = tensor._like(tensor._structure, None)
+        self.tensor._fill, self.tensor._members = None if "_fill" in self.leaves else tensor._fill, None
+        self.members = tensor._members
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Template) and self.tensor._structure is other.tensor._structure
@@ -25,17 +29,21 @@ class _Template:
 
 
 def _flatten(tensor: Any) -> tuple[list[Any], _Template]:
-    # Only the values are leaves: a transform would try to differentiate the indices.
-    return [] if tensor._values is None else [tensor._values], _Template(tensor)
+    template = _Template(tensor)
+    return [getattr(tensor, name) for name in template.leaves], template
 
 
 def _flatten_with_keys(tensor: Any) -> tuple[list[Any], _Template]:
     leaves, template = _flatten(tensor)
-    return [(pytree.GetAttrKey("_values"), leaf) for leaf in leaves], template
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in zip(template.leaves, leaves, strict=True)], template
 
 
 def _unflatten(leaves: Any, template: _Template) -> Any:
-    return template.tensor._like(template.tensor._structure, next(iter(leaves), None))
+    tensor = template.tensor._like(template.tensor._structure, None)
+    for name, leaf in zip(template.leaves, leaves, strict=True):
+        setattr(tensor, name, leaf)
+    tensor._members = template.members
+    return tensor
 
 
 for _kind in (MaskedTensor, SparseTensor):

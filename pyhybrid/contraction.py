@@ -11,18 +11,16 @@ from pyhybrid import checks, derive, memory
 from pyhybrid.aggregate import aggregate, promoted
 from pyhybrid.base import HybridTensor
 from pyhybrid.bilinear import Bilinear
-from pyhybrid.broadcast import with_dense_dims
+from pyhybrid.broadcast import diagonal, with_dense_dims
 from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError
 from pyhybrid.equation import parse, result_shape
-from pyhybrid.masked import MaskedTensor, diagonal
 from pyhybrid.ops import AnyPlan
-from pyhybrid.pattern import AnyStructure, Full, Pattern
+from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern
 from pyhybrid.plan import Shape
 from pyhybrid.planner import roles_of
-from pyhybrid.sparse import SparseTensor
 
-Operand = SparseTensor | MaskedTensor | Tensor
+Operand = HybridTensor[Any] | Tensor
 Product = Callable[[Tensor, Tensor], Tensor] | None
 
 
@@ -98,8 +96,8 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
         plan = derive.plan_onto(equation, target, *operands)
     elif isinstance(operands[0], Pattern) and isinstance(operands[1], Pattern):
         template, (target, plan) = a, derive.sparse_result(equation, operands[0], operands[1])
-    elif isinstance(a, MaskedTensor) or isinstance(b, MaskedTensor):
-        template = a if isinstance(a, MaskedTensor) else b
+    elif isinstance(operands[0], Mask) or isinstance(operands[1], Mask):
+        template = a if isinstance(operands[0], Mask) else b
         target, plan = derive.masked_result(equation, shape, *operands)
     else:
         plan = derive.plan_onto(equation, Full(shape, operands[0].device), *operands)
@@ -109,13 +107,18 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     values = reduce_products(plan, a, b, reduction, product, weights, counting, summed)
     if restore is not None:
         values = values.movedim(list(range(len(restore))), list(restore))
-    if isinstance(template, HybridTensor):
-        return template._result(target, values, zeroed=reduction != "mul" and product is None)
-    return values
+    if not isinstance(template, HybridTensor):
+        return values
+    result = template._result(target, values, zeroed=reduction != "mul" and product is None)
+    if template._fill is not None and all(isinstance(part, Tensor) or part._fill is not None for part in (a, b)):
+        result._fill = 0
+    return result if onto is not None else result._following(template, left if template is a else right, out)
 
 
 def weights_of(product: Product, a: Operand) -> Tensor | None:
     """Check the argument `product`, and return its weights on the rows of `a`, if it has any."""
+    if product is Bilinear or getattr(product, "__self__", None) is Bilinear:
+        raise InputError("product is a function that makes a Bilinear; call it, as in product=Bilinear.cross()")
     if product is not None and not callable(product):
         raise InputError(f"product must be None, a Bilinear or a function of two tensors, got {product!r}")
     return product._weights_for(a) if isinstance(product, Bilinear) else None
@@ -139,11 +142,11 @@ def reduce_products(
         return product._over(plan, x, y, weights, reduction)
     terms = derive.terms_of(plan)
     if isinstance(product, Bilinear):
-        rows = [
+        x, y, weights = [
             None if part is None else rows_of(terms, role, part, plan) for role, part in ((1, x), (2, y), (1, weights))
         ]
         each = Full(terms.rows, terms.device)
-        messages = product._over(derive.plan_onto("i,i->i", each, each, each), *rows, "sum")
+        messages = product._over(derive.plan_onto("i,i->i", each, each, each), x, y, weights, "sum")
     else:
         messages = product(rows_of(terms, 1, x, plan), rows_of(terms, 2, y, plan))
     values = reduce_messages(terms, messages, reduction, "product")
@@ -196,10 +199,8 @@ def _simplified(
 
 def _viewed(operand: Operand, labels: str, kept: str, moved: str, dense: int, summed: int) -> Operand:
     """View an operand under the labels `kept`. The `moved` ones become its first dense dims, or if summed its last."""
-    if isinstance(operand, MaskedTensor):
+    if isinstance(operand, HybridTensor):
         return operand if labels == kept else operand._diagonal(labels, kept)
-    if isinstance(operand, SparseTensor):
-        return operand
     values = diagonal(operand, labels, kept + moved)
     if not summed:
         return with_dense_dims(values, len(kept + moved), dense) if moved else values

@@ -11,9 +11,10 @@ from pyhybrid.aggregate import counts
 from pyhybrid.cache import Cache
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.deferred import DeferredPlan, Recipe
+from pyhybrid.equation import letters, narrowed
 from pyhybrid.index import keys
 from pyhybrid.kernels.roles import OUT
-from pyhybrid.modes import deferring, tracing, untraced
+from pyhybrid.modes import deferring, lasting, tracing, untraced
 from pyhybrid.ops import AnyPlan
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern, Structure
 from pyhybrid.plan import Plan, Shape
@@ -133,6 +134,11 @@ def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *par
     return build() if tracing() else structure.cache.get(key, build, *partners)
 
 
+def built(build: Callable[[], T]) -> T:
+    """Return `build()`, whose structures may be used outside the current mode or transform."""
+    return build() if tracing() else lasting(build)
+
+
 def equal(first: Structure, second: Structure) -> bool:
     """Tell whether two structures of one kind and shape are known to have the same entries."""
     if first is second or deferring():
@@ -158,6 +164,18 @@ def union(first: Any, second: Any) -> Any:
     return pattern_from(_union, [first, second], first.shape, None)
 
 
+def intersection(first: Any, second: Any) -> Any:
+    """Return the entries of `first` that `second`, which may broadcast, has too: `first` itself, if that is all."""
+    if first is second:
+        return first
+    if isinstance(first, Mask):
+        both = remembered(first, "intersection", lambda: Mask.around(first.tensor & second.tensor), second)
+        return first if equal(both, first) else both
+    labels = letters(len(first.shape))
+    pattern = sparse_result(f"{labels},{narrowed(second.shape, first.shape)}->{labels}", first, second)[0]
+    return first if not deferring() and pattern.rows == first.rows else pattern
+
+
 @derivation
 def _union(first: Pattern, second: Pattern) -> Pattern:
     def build() -> Pattern:
@@ -165,6 +183,11 @@ def _union(first: Pattern, second: Pattern) -> Pattern:
         return Pattern(keys.distinct(both.unbind(), first.shape, both.shape[1], first.device)[0], first.shape)
 
     return first.cache.get("union", build, second)
+
+
+def valid_entries(mask: Mask) -> Pattern:
+    """Return the coordinates at which a mask is True."""
+    return remembered(mask, "entries", lambda: Pattern(mask.tensor.nonzero().T.contiguous(), mask.shape))
 
 
 def extended(structure: S, sizes: Shape) -> S:

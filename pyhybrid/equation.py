@@ -19,6 +19,11 @@ def without(labels: str, dims: Sequence[int]) -> str:
     return "".join([label for dim, label in enumerate(labels) if dim not in dims])
 
 
+def narrowed(shape: Shape, full: Shape) -> str:
+    """Return the labels of a shape that broadcasts to `full`. A dim that does so gets a label of its own."""
+    return "".join([letters(1, dim if size == full[dim] else len(full) + dim) for dim, size in enumerate(shape)])
+
+
 @memoized
 def pairing(left_dims: int, dim1: int, right_dims: int, dim2: int, batch: int) -> str:
     """Return the equation that contracts one dim of each operand, and pairs the first `batch` dims."""

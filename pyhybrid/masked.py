@@ -1,27 +1,22 @@
 """The masked tensor: padded data and a mask of its valid entries."""
 
 import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive
+from pyhybrid import checks, derive, display, interop
 from pyhybrid.aggregate import is_integral
-from pyhybrid.base import HybridTensor
+from pyhybrid.base import CLASSES
 from pyhybrid.cache import version_of
 from pyhybrid.checks import Dims, InputError
-from pyhybrid.modes import tracing, under_transform
+from pyhybrid.modes import tracing
+from pyhybrid.operations import fills
+from pyhybrid.operations.methods import TensorLike
+from pyhybrid.operations.reductions import reduced
 from pyhybrid.pattern import Mask
-
-
-def diagonal(values: Tensor, labels: str, out: str) -> Tensor:
-    """View the leading dims of `values`, named by `labels` with repeats, as the distinct labels `out`."""
-    for label in out:
-        while labels.count(label) > 1:
-            first, last = labels.index(label), labels.rindex(label)
-            values, labels = values.diagonal(0, first, last).movedim(-1, first), labels[:last] + labels[last + 1 :]
-    return values.permute([*[labels.index(label) for label in out], *range(len(out), values.ndim)])
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
@@ -34,14 +29,19 @@ def _holds(dtype: torch.dtype, value: Any) -> bool:
     return bool(low <= value <= high and value == int(value))
 
 
-class MaskedTensor(HybridTensor[Mask]):
+def _version(values: Tensor) -> int | None:
+    return None if tracing() else version_of(values)
+
+
+class MaskedTensor(TensorLike[Mask]):
     """A padded tensor. Entries where the mask is False take no part in any operation, whatever they hold.
 
     Args:
         data: `[*maskedshape, *denseshape]`.
-        mask: Booleans, `[*maskedshape]`, True at the valid entries.
+        mask: Booleans, `[*maskedshape]`, True at the valid entries. By default all dims are masked, and all valid.
         padvalue: What `data` shows under the mask.
         is_filled: Never needed: no operation reads the padding, and `data` fills it on demand.
+        attrs: Metadata that follows the tensor.
 
     >>> x = MaskedTensor([1.0, 2.0, 100.0], [True, True, False])
     >>> x.data, x.mean(0).data
@@ -49,27 +49,77 @@ class MaskedTensor(HybridTensor[Mask]):
     """
 
     _values: Tensor
+    _padvalue: Any = 0.0
+    #: If the values are known to be zero under the mask: their count of in-place writes at the time.
+    _zeroed: int | None = None
 
-    def __init__(self, data: Any, mask: Any, padvalue: float = 0.0, is_filled: bool = False) -> None:
-        if isinstance(data, Tensor) and not isinstance(mask, Tensor):
+    def __init__(
+        self,
+        data: Any,
+        mask: Any = None,
+        padvalue: float = 0.0,
+        is_filled: bool = False,
+        *,
+        attrs: Mapping[Any, Any] | None = None,
+    ) -> None:
+        if mask is None:
+            data = checks.tensor(data, "data")
+            mask = torch.ones(data.shape, dtype=torch.bool, device=data.device)
+        elif isinstance(data, Tensor) and not isinstance(mask, Tensor):
             mask = checks.tensor(mask, "mask").to(data.device)
         self._structure = Mask.of(mask, "mask")
         self._values = self._fitting(data, "data")
-        #: Whether the values are known to be zero under the mask.
-        self._zeroed = False
         self._padvalue = self._storable(padvalue, "padvalue")
-        self._filled: tuple[int, Tensor] | None = None
+        if attrs is not None:
+            self.attrs = attrs
+
+    @classmethod
+    def from_list(cls, tensors: Sequence[Any], masked_dim: int | None = None, **options: Any) -> Self:
+        """Pad tensors of different sizes to one shape, and stack them.
+
+        By default the masked dims are the new one, the tensors' first, and any up to the last in which
+        they differ. Give `masked_dim` where sizes may agree by chance. `options` go to the constructor.
+
+        >>> MaskedTensor.from_list([[1, 2], [3]]).mask
+        tensor([[ True,  True],
+                [ True, False]])
+        """
+        return cls(*interop.padded_batch(tensors, masked_dim), **options)
+
+    @classmethod
+    def from_lengths(cls, data: Any, lengths: Any, **options: Any) -> Self:
+        """Mask padded data: member `b` is valid below `lengths[b]` in dim 1, or below `lengths[b, n]` in dim `n + 1`.
+
+        >>> MaskedTensor.from_lengths([[1, 2], [3, 9]], [2, 1]).data
+        tensor([[1, 2],
+                [3, 0]])
+        """
+        data, given = checks.tensor(data, "data"), checks.tensor(lengths, "lengths")
+        table = checks.indices(given[:, None] if given.ndim == 1 else given, "lengths", ("batch", "dims")).to(
+            data.device
+        )
+        sizes = data.shape[1 : 1 + table.shape[1]]
+        if data.shape[:1] != table.shape[:1] or len(sizes) != table.shape[1]:
+            raise InputError(f"lengths has shape {list(given.shape)}, which does not fit data of {list(data.shape)}")
+        if not tracing() and ((table < 0) | (table > table.new_tensor(sizes, dtype=torch.int64))).any():
+            raise InputError(f"lengths must lie between 0 and the padded sizes, {list(sizes)}")
+        return cls(data, interop.mask_of_lengths(table, sizes), **options)
+
+    @classmethod
+    def from_torch_masked(cls, tensor: Tensor, masked_dim: int | None = None) -> Self:
+        """Convert from `torch.masked.MaskedTensor`. By default every dim is masked. Gradients flow back."""
+        return cls(*interop.of_torch_masked(tensor, masked_dim))
 
     def _like(self, structure: Mask, values: Tensor | None) -> Self:
         other = super()._like(structure, values)
-        other._zeroed, other._filled = False, None
+        other._zeroed = None
         if self._padvalue and values is not None and not _holds(other.dtype, self._padvalue):
             other._padvalue = 0.0
         return other
 
     def _result(self, structure: Mask, values: Tensor, zeroed: bool = False) -> Self:
         other = super()._like(structure, values)
-        other._zeroed, other._filled, other._padvalue = zeroed, None, 0.0
+        other._zeroed, other._padvalue = _version(values) if zeroed else None, 0.0
         return other
 
     def _storable(self, value: Any, argument: str) -> Any:
@@ -80,15 +130,8 @@ class MaskedTensor(HybridTensor[Mask]):
 
     @property
     def data(self) -> Tensor:
-        """The values, with `padvalue` under the mask."""
-        if self._values.requires_grad or tracing() or under_transform():
-            return self.fill_masked(self._padvalue)
-        version, filled = version_of(self._values), self._filled
-        if version is None or torch.is_inference_mode_enabled():
-            return self.fill_masked(self._padvalue)
-        if filled is None or filled[0] != version:
-            filled = self._filled = version, self.fill_masked(self._padvalue)
-        return filled[1]
+        """The values, with `padvalue` under the mask. This may be a copy: to change them, use `with_values`."""
+        return self.fill_masked(self._padvalue)
 
     @property
     def mask(self) -> Tensor:
@@ -122,7 +165,7 @@ class MaskedTensor(HybridTensor[Mask]):
         tensor([ 1., -1.])
         """
         val = self._storable(val, "val")
-        if self._zeroed and val == 0:
+        if val == 0 and self._zeroed is not None and self._zeroed == _version(self._values):
             return self._values
         mask = self._structure.tensor.view(self._structure.shape + (1,) * self.dense_dim)
         return torch.where(mask, self._values, self._values.new_full((), val))
@@ -135,7 +178,7 @@ class MaskedTensor(HybridTensor[Mask]):
         >>> x.data
         tensor([1., 7.])
         """
-        self._padvalue, self._filled = self._storable(val, "val"), None
+        self._padvalue = self._storable(val, "val")
 
     def to_dense(self) -> Tensor:
         """Return a plain tensor, with zeros under the mask whatever `padvalue` is.
@@ -153,10 +196,7 @@ class MaskedTensor(HybridTensor[Mask]):
         >>> MaskedTensor([2.0, 3.0, 0.0], [True, True, False]).reduce("mul").data
         tensor(6.)
         """
-        reduction = checks.reduction(aggr, "aggr")
-        equation, shape, mask, values = self._reduction(reduction, checks.either(dims, dim), keepdim)
-        target, plan = derive.masked_result(equation, shape, mask)
-        return self._result(target, self._reduced(plan, values, reduction), zeroed=reduction != "mul")
+        return reduced(self, checks.reduction(aggr, "aggr"), self._reduced_dims(dims, dim), keepdim)
 
     def sum(self, dims: Dims = None, keepdim: bool = False, *, dim: Dims = None) -> Self:
         """Sum the valid entries over `dims`; see `reduce`.
@@ -200,19 +240,24 @@ class MaskedTensor(HybridTensor[Mask]):
         """
         return self._diagonal(*self._diagonal_labels(checks.either(dims, dim)))
 
-    def _diagonal(self, labels: str, out: str) -> Self:
-        source = self._structure
-        mask = derive.remembered(
-            source, ("diagonal", labels, out), lambda: Mask.around(diagonal(source.tensor, labels, out))
-        )
-        return self._like(mask, diagonal(self._values, labels, out))
+    def to_sparse(self) -> Any:
+        """Return the valid entries as a SparseTensor.
+
+        >>> MaskedTensor([1.0, 2.0], [False, True]).to_sparse().indices
+        tensor([[1]])
+        """
+        pattern = derive.valid_entries(self._structure)
+        return self._converted(pattern, fills.at_entries(self._values, pattern).expand(*pattern.rows, *self.denseshape))
+
+    def to_torch_masked(self) -> Tensor:
+        """Convert to `torch.masked.MaskedTensor`, whose mask has the whole shape. Gradients flow back."""
+        return torch.masked.as_masked_tensor(self.to_dense(), self.fullmask.expand(self.shape).clone())
 
     def _arguments(self) -> dict[str, Any]:
         return {"data": self._values, "mask": self._structure.tensor, "padvalue": self._padvalue}
 
-    def _restore(self, arguments: dict[str, Any]) -> Tensor:
+    def _restore(self, arguments: dict[str, Any]) -> None:
         MaskedTensor.__init__(self, **arguments)
-        return self._structure.tensor
 
     def _entries(self) -> Tensor:
         return self.fill_masked(0)
@@ -221,11 +266,13 @@ class MaskedTensor(HybridTensor[Mask]):
         shape = self._structure.shape
         return torch.eye(shape[-2], shape[-1], dtype=torch.bool, device=self.device).expand(shape)
 
-    def _on(self, structure: Mask) -> Tensor:
-        return self._values if derive.equal(structure, self._structure) else self._entries()
-
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(shape={list(self.shape)}, masked_dim={self.masked_dim}, dtype={self.dtype})"
+        facts = {"shape": list(self.shape), "masked_dim": self.masked_dim, "dtype": self.dtype}
+        facts |= {"attrs": self._attrs} if self._attrs else {}
+        return display.described(type(self).__name__, facts, self._structure, self._values)
+
+
+CLASSES[Mask] = MaskedTensor
 
 
 def filterinf(X: Tensor, filled_value: float = 0) -> Tensor:

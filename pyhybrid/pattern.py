@@ -21,7 +21,7 @@ class Structure:
         self.tensor, self.shape = tensor, shape
         self._cache: cache.Cache | None = None
         self._shown: tuple[Tensor, int | None] | None = None
-        if not tracing():
+        if not tracing() and _origin(tensor) is None:
             _OWNERS[id(tensor)] = self
 
     @property

@@ -73,7 +73,7 @@ def build(equation: str, structures: Sequence[AnyStructure | None]) -> tuple[Pla
     rows = (shapes[0], shapes[1], shapes[2])
     if not all(label.size for label in labels.values()):
         return Plan(rows, [column[:0] for column in ordered]), derived
-    if all(label.listed for label in labels.values()) and all(mask is None for mask in masks):
+    if all(label.listed or label.size == 1 for label in labels.values()) and all(mask is None for mask in masks):
         return Plan(rows, ordered, None, terms.by_output), derived
     return Plan(rows, ordered, Layout(axes, labels, (masks[0], masks[1], masks[2])), terms.by_output), derived
 
@@ -91,6 +91,8 @@ class _Terms:
             if isinstance(structure, Pattern):
                 self._tables[role], self._on_diagonal[role] = _table(structure, roles[role])
         self.by_output: Groups | None = None
+        #: The labels of the only operand, if its entries are sorted and distinct.
+        self._source = roles[1] if len(roles) == 2 and getattr(structures[1], "canonical", False) else None
         tables, found = list(self._tables.values()), list[Tensor | None]()
         # One pattern under the same labels matches itself entry by entry.
         if len({(id(structures[role]), roles[role]) for role in self._tables}) == 1:
@@ -136,13 +138,25 @@ class _Terms:
     def derive_target(self) -> Pattern:
         """Return the pattern of the result, and order the terms by its entries."""
         shape = tuple(self._sizes[label] for label in self._out)
-        coordinates, runs = keys.distinct([self.column(label) for label in self._out], shape, self.count, self._device)
+        columns = [self.column(label) for label in self._out]
+        if self._source is not None and sorted(self._source) == sorted(self._out) and self._source != self._out:
+            return self._permuted(self._source, columns, shape)
+        coordinates, runs = keys.distinct(columns, shape, self.count, self._device)
         order = runs.groups.first
         for role, rows in self.rows.items():
             plain = self._found[role] is None and self._on_diagonal[role] is None
             self.rows[role] = order if plain else rows.index_select(0, order)
         self.rows[OUT], self.by_output = runs.owners, runs.groups
         return Pattern(coordinates, shape)
+
+    def _permuted(self, labels: str, columns: list[Tensor], shape: tuple[int, ...]) -> Pattern:
+        """Reorder the dims of sorted, distinct entries. Trailing dims that keep their order need no sorting."""
+        places = [labels.index(label) for label in self._out]
+        count = max(dim for dim in range(1, len(places)) if places[dim - 1] > places[dim])
+        order, steps = keys.order(columns[:count], shape[:count]), keys.positions(self.count + 1, self._device)
+        self.rows = {OUT: steps[:-1], 1: order}
+        self.by_output = Groups(steps, order, order, min(self.count, 1))
+        return Pattern(keys.reordered(columns, order), shape)
 
 
 def _table(pattern: Pattern, labels: str) -> tuple[Table, Tensor | None]:

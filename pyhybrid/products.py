@@ -75,9 +75,12 @@ def spspmm(
     reduction, left, right = checks.reduction(aggr, "aggr"), A._structure, B._structure
     shape = result_shape(equation, names, (None, left.shape, right.shape))
     target, listed = terms.given(equation, shape, left, right, tar_ind, acd, bcd)
+    onto = A._like(target, None)._following(A, roles_of(equation)[1], roles_of(equation)[0])
     if listed is None:
-        return multiply(equation, A, B, A._like(target, None), aggr, product, names)
-    return A._result(target, reduce_products(derive.plan_of(listed), A, B, reduction, product, weights_of(product, A)))
+        return multiply(equation, A, B, onto, aggr, product, names)
+    return onto._result(
+        target, reduce_products(derive.plan_of(listed), A, B, reduction, product, weights_of(product, A))
+    )
 
 
 def spspmpnn(
@@ -102,8 +105,7 @@ def spspmpnn(
     structures = [checks.instance(C, SparseTensor, "C")._structure, A._structure, B._structure]
     if C.sparse_dim != len(roles_of(equation)[0]):
         raise InputError(f"C has {C.sparse_dim} sparse dims; the product has {len(roles_of(equation)[0])}")
-    if not callable(message_func):
-        raise InputError(f"message_func must be a function of (a, b, c, target), got {message_func!r}")
+    checks.function(message_func, "message_func")
     result_shape(equation, ("C", "A", "B"), tuple([structure.shape for structure in structures]))
     if acd is None:
         listed = derive.terms_of(derive.plan_onto(equation, *structures))

@@ -27,7 +27,7 @@ def restore(state: Any, construct: Callable[[dict[str, Any]], Tensor]) -> dict[s
         entries, attributes = construct(state["arguments"]), dict(state["attributes"])
         if not entries.is_meta and _checksum(entries) != state["checksum"]:
             raise InputError("its indices or mask differ from those that were saved")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, LookupError) as error:
         raise InputError(f"the saved tensor is damaged: {error}") from None
     return attributes
 

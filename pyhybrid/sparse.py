@@ -1,20 +1,25 @@
 """The sparse tensor in coordinate (COO) form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, memory
+from pyhybrid import checks, derive, display, interop, memory
 from pyhybrid.aggregate import TOO_DENSE, aggregate, is_integral
-from pyhybrid.base import HybridTensor
+from pyhybrid.base import CLASSES
 from pyhybrid.checks import Dims, InputError
 from pyhybrid.equation import letters
-from pyhybrid.index.keys import strides_of
-from pyhybrid.pattern import Full, Pattern
+from pyhybrid.index import keys
+from pyhybrid.operations import shapes
+from pyhybrid.operations.methods import TensorLike
+from pyhybrid.operations.reductions import reduced
+from pyhybrid.pattern import Mask, Pattern
 from pyhybrid.plan import Shape
+
+_FLIPPED = "if indices has one row an entry, pass indices.T or use SparseTensor.from_points"
 
 
 def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str) -> tuple[Pattern, list[Tensor | None]]:
@@ -37,15 +42,17 @@ def _claimed_canonical(listing: Pattern) -> Pattern:
     return listing
 
 
-class SparseTensor(HybridTensor[Pattern]):
+class SparseTensor(TensorLike[Pattern]):
     """A tensor that stores only some entries of its leading dims. Absent entries take no part in any operation.
 
     Args:
-        indices: Integer coordinates, `[sparse_dim, nnz]`, in any order.
+        indices: Integer coordinates, `[sparse_dim, nnz]`: one column an entry, in any order. See also `from_points`.
         values: `[nnz, *denseshape]`. None counts as ones.
         shape: The whole shape, or the sparse sizes alone. By default, the smallest that holds the indices.
         is_coalesced: Claims that the indices are sorted and distinct. A false claim is an error.
         reduce: How the values of duplicate indices are merged.
+        fill_value: A number, or a tensor that broadcasts over the shape, for the absent entries to stand for.
+        attrs: Metadata that follows the tensor.
 
     >>> x = SparseTensor([[1, 0, 1], [0, 1, 0]], [1.0, 2.0, 3.0], (2, 2))
     >>> x.indices.tolist(), x.values.tolist()
@@ -59,6 +66,9 @@ class SparseTensor(HybridTensor[Pattern]):
         shape: Sequence[int] | None = None,
         is_coalesced: bool = False,
         reduce: str = "sum",
+        *,
+        fill_value: Any = None,
+        attrs: Mapping[Any, Any] | None = None,
     ) -> None:
         reduction = checks.reduction(reduce, "reduce")
         coordinates = checks.indices(indices, "indices", ("sparse_dim", "nnz"))
@@ -73,6 +83,76 @@ class SparseTensor(HybridTensor[Pattern]):
         if is_coalesced:
             listing = derive.pattern_from(_claimed_canonical, [listing], listing.shape, listing.rows[0])
         self._structure, (self._values,) = coalesced(listing, [values], reduction)
+        if fill_value is not None:
+            self._fill = self._filled_with(fill_value)._fill
+        if attrs is not None:
+            self.attrs = attrs
+
+    @classmethod
+    def from_points(cls, points: Any, values: Any = None, shape: Sequence[int] | None = None, **options: Any) -> Self:
+        """Build from `[nnz, sparse_dim]` coordinates, one row an entry. `options` go to the constructor.
+
+        >>> SparseTensor.from_points([[0, 1], [2, 0]], [3.0, 4.0])
+        SparseTensor(shape=[3, 2], sparse_dim=2, nnz=2, dtype=torch.float32)
+          (0, 1): 3.
+          (2, 0): 4.
+        """
+        given = checks.tensor(points, "points")
+        rows = given.shape[:1] if values is None else checks.tensor(values, "values").shape
+        if given.shape == (0,) and shape is not None:
+            given = given.view(0, len(shape) - len(rows[1:]))
+        given = checks.indices(given, "points", ("nnz", "sparse_dim"))
+        if rows[:1] != given.shape[:1]:
+            raise InputError(
+                f"points has shape {list(given.shape)}, one row for each of {len(given)} entries, but values has shape "
+                f"{list(rows)}; for one column an entry, call SparseTensor itself"
+            )
+        given = given.to(values.device) if isinstance(values, Tensor) and not isinstance(points, Tensor) else given
+        return cls(given.T, values, shape, **options)
+
+    @classmethod
+    def from_dense(cls, x: Any, sparse_dim: int | None = None, **options: Any) -> Self:
+        """Store the nonzero entries of the first `sparse_dim` dims (by default, all), with a fill value of 0.
+
+        Gradients reach the stored entries of `x`. `options` go to the constructor.
+
+        >>> SparseTensor.from_dense(torch.eye(4)).mean(1)
+        tensor([0.2500, 0.2500, 0.2500, 0.2500])
+        """
+        x = checks.tensor(x, "x")
+        if "fill_value" in options:
+            raise InputError("from_dense leaves out the zeros; for another fill value, use from_dense(x - fill) + fill")
+        count = x.ndim if sparse_dim is None else checks.dim(sparse_dim, x.ndim + 1, "sparse_dim")
+        points = (x if count == x.ndim else x.flatten(count).any(-1)).nonzero().T
+        values = x[tuple(points)] if count else x[None][: points.shape[1]]
+        return cls(points, values, x.shape, **options)._filled_with(0)
+
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: Any, edge_attr: Any = None, num_nodes: int | tuple[int, int] | None = None, reduce: str = "sum"
+    ) -> Self:
+        """Convert from PyG's edges: the entry `[source, target]` holds the edge's attribute.
+
+        `spmm(A, 0, x)` then passes messages from sources to targets, as PyG does. Repeated edges are
+        merged by `reduce`, and counted if they have no attributes.
+
+        >>> spmm(SparseTensor.from_edge_index([[0], [1]]), 0, torch.tensor([5.0, 7.0]))
+        tensor([0., 5.])
+        """
+        edges = checks.indices(edge_index, "edge_index", ("2", "edges"))
+        if len(edges) != 2:
+            raise InputError(f"edge_index has shape {list(edges.shape)}; it must be [2, edges], so try edge_index.T")
+        if num_nodes is None:
+            num_nodes = max(int(edges.max()) + 1, 0) if edges.numel() else 0
+        shape = num_nodes if isinstance(num_nodes, Sequence) else (num_nodes, num_nodes)
+        tensor = cls(edge_index, edge_attr, shape, reduce=reduce)
+        if edge_attr is None and tensor.nnz != edges.shape[1]:
+            return cls(edges, torch.ones(edges.shape[1], device=edges.device), shape, reduce=reduce)
+        return tensor
+
+    def to_edge_index(self) -> tuple[Tensor, Tensor | None]:
+        """Return PyG's `edge_index`, with dim 0 as the sources, and `edge_attr`."""
+        return interop.parts(self, "edge_index")
 
     @classmethod
     def from_torch_sparse_coo(cls, A: Tensor) -> Self:
@@ -81,10 +161,7 @@ class SparseTensor(HybridTensor[Pattern]):
         >>> SparseTensor.from_torch_sparse_coo(torch.eye(2).to_sparse()).values
         tensor([1., 1.])
         """
-        if checks.instance(A, Tensor, "A").layout is not torch.sparse_coo:
-            raise InputError(f"A has layout {A.layout}; convert it with A.to_sparse_coo() first")
-        A = A.coalesce()
-        return cls(A.indices(), A.values(), A.shape)
+        return cls(*interop.of_torch(A, torch.sparse_coo))
 
     def to_torch_sparse_coo(self) -> Tensor:
         """Convert to a coalesced `torch.sparse_coo` tensor. Gradients flow back to the values.
@@ -92,25 +169,75 @@ class SparseTensor(HybridTensor[Pattern]):
         >>> SparseTensor([[0, 2]], [1.0, 2.0]).to_torch_sparse_coo().to_dense()
         tensor([1., 0., 2.])
         """
-        if math.prod(self.shape) >= 2**63:
-            raise InputError(f"the shape {list(self.shape)} has more than 2**63 - 1 elements, which torch cannot hold")
-        indices = self._structure.tensor.clone()
-        return torch.sparse_coo_tensor(indices, self._entries(), self.shape, is_coalesced=True, check_invariants=False)
+        return interop.to_coo(self)
+
+    @classmethod
+    def from_torch_sparse_csr(cls, A: Tensor) -> Self:
+        """Convert from `torch.sparse_csr`, with any batch dims as sparse ones. Gradients flow back to `A`."""
+        return cls(*interop.of_torch(A, torch.sparse_csr))
+
+    def to_torch_sparse_csr(self) -> Tensor:
+        """Convert two sparse dims to `torch.sparse_csr`. Gradients flow back to the values."""
+        return interop.to_csr(self)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """Copy a SciPy sparse array or matrix of any format."""
+        return cls(*interop.of_scipy(matrix))
+
+    def to_scipy(self) -> Any:
+        """Copy into a SciPy `csr_array` or, unless there are two dims, a `coo_array`."""
+        return interop.to_scipy(shapes.with_structural(self, self.ndim))
+
+    @classmethod
+    def from_torch_sparse(cls, matrix: Any) -> Self:
+        """Convert from `torch_sparse.SparseTensor`. Gradients flow back."""
+        return cls(*interop.of_torch_sparse(matrix))
+
+    def to_torch_sparse(self) -> Any:
+        """Convert two sparse dims to `torch_sparse.SparseTensor`. Gradients flow back to the values."""
+        return interop.to_torch_sparse(self)
+
+    def to_masked(self) -> Any:
+        """Return a MaskedTensor of the whole shape, valid at the stored entries, or with a fill value everywhere.
+
+        >>> SparseTensor([[0, 2]], [1.0, 2.0]).to_masked().mask
+        tensor([ True, False,  True])
+        """
+        data, pattern = self.to_dense(), self._structure
+
+        def build() -> Mask:
+            valid = self._like(pattern, pattern.tensor.new_ones(self.nnz, dtype=torch.bool))
+            return Mask.around(valid._filled_with(self._fill is not None).to_dense())
+
+        return self._converted(derive.remembered(pattern, ("mask", self._fill is None), build), data)
 
     def to_dense(self) -> Tensor:
-        """Return a plain tensor, with zeros for the absent entries.
+        """Return a plain tensor, with the fill value or else zeros for the absent entries.
 
         >>> SparseTensor([[0, 1], [1, 0]], [1.0, 2.0]).to_dense()
         tensor([[0., 1.],
                 [2., 0.]])
         """
-        values, shape = self._entries(), self._structure.shape
+        values, shape = self._stored(), self._structure.shape
         size = math.prod(self.shape) * values.dtype.itemsize
         memory.require(size, self.device, f"a dense tensor of shape {list(self.shape)}", TOO_DENSE)
-        rows = self._structure.tensor.new_zeros(self.nnz)
-        for coordinates, stride in zip(self._structure.tensor.unbind(), strides_of(shape), strict=True):
-            rows = rows.add(coordinates, alpha=stride)
-        return values.new_zeros(math.prod(shape), *self.denseshape).index_put_((rows,), values).view(self.shape)
+        (rows,), _ = keys.encode([self._structure.tensor.unbind()], shape, [self.nnz], self.device)
+        dense = values.new_empty(self.shape).copy_(self._fills())
+        return dense.view(math.prod(shape), *self.denseshape).index_put_((rows,), values).view(self.shape)
+
+    @property
+    def fill_value(self) -> Tensor | int | None:
+        """What the absent entries stand for: None, 0, or a tensor that broadcasts over the shape."""
+        return self._fills() if isinstance(self._fill, Tensor) and self._fill.ndim else self._fill
+
+    def with_fill(self, fill_value: Any) -> Self:
+        """Return the same entries with another fill value. With None, absent entries take no part.
+
+        >>> SparseTensor([[0]], [3.0], (3,)).with_fill(6).mean(0)
+        tensor(5.)
+        """
+        return self._filled_with(fill_value)
 
     @property
     def indices(self) -> Tensor:
@@ -146,18 +273,14 @@ class SparseTensor(HybridTensor[Pattern]):
     ) -> Any:
         """Reduce the stored entries over `dims` (by default, all sparse dims) by `aggr`.
 
-        The result is a plain tensor, with 0 for an empty group (1 for `"mul"`). With `return_sparse` it
-        is a SparseTensor that lacks those groups.
+        The result is a plain tensor, with 0 for an empty group (1 for `"mul"`). With `return_sparse`, or
+        if only dense dims are reduced, it is a SparseTensor that lacks those groups. With a fill value,
+        absent entries count as that.
 
         >>> SparseTensor([[0, 0], [0, 1]], [2.0, 3.0], (2, 2)).reduce("mul", 1)
         tensor([6., 1.])
         """
-        reduction = checks.reduction(aggr, "aggr")
-        equation, shape, pattern, values = self._reduction(reduction, checks.either(dims, dim), keepdim)
-        if return_sparse:
-            target, plan = derive.sparse_result(equation, pattern)
-            return self._result(target, self._reduced(plan, values, reduction))
-        return self._reduced(derive.plan_onto(equation, Full(shape, self.device), pattern), values, reduction)
+        return reduced(self, checks.reduction(aggr, "aggr"), self._reduced_dims(dims, dim), keepdim, return_sparse)
 
     def sum(self, dims: Dims = None, return_sparse: bool = False, *, keepdim: bool = False, dim: Dims = None) -> Any:
         """Sum the stored entries over `dims`; see `reduce`.
@@ -199,33 +322,27 @@ class SparseTensor(HybridTensor[Pattern]):
         >>> SparseTensor([[0, 0, 1], [0, 1, 0]], [1.0, 2.0, 3.0]).diag([0, 1])
         tensor([1., 0.])
         """
-        source, out = self._diagonal_labels(checks.either(dims, dim))
-        pattern, plan = derive.sparse_result(f"{source}->{out}", self._structure)
-        diagonal = self._like(pattern, None if self._values is None else aggregate(plan, self._values, None, "sum"))
+        diagonal = self._diagonal(*self._diagonal_labels(checks.either(dims, dim)))
         return diagonal if return_sparse else diagonal.to_dense()
 
     def _arguments(self) -> dict[str, Any]:
-        return {"indices": self._structure.tensor, "values": self._values, "shape": list(self._structure.shape)}
+        indices, shape = self._structure.tensor, list(self._structure.shape)
+        return {"indices": indices, "values": self._values, "shape": shape, "fill_value": self.fill_value}
 
-    def _restore(self, arguments: dict[str, Any]) -> Tensor:
+    def _restore(self, arguments: dict[str, Any]) -> None:
         SparseTensor.__init__(self, is_coalesced=True, **arguments)
-        return self._structure.tensor
-
-    def _entries(self) -> Tensor:
-        return torch.ones(self.nnz, device=self.device) if self._values is None else self._values
 
     def _diagonal_flags(self) -> Tensor:
         return self._structure.tensor[-2] == self._structure.tensor[-1]
 
-    def _on(self, structure: Pattern) -> Tensor:
-        if derive.equal(structure, self._structure):
-            return self._entries()
-        labels = letters(self.sparse_dim)
-        return aggregate(derive.plan_onto(f"{labels}->{labels}", structure, self._structure), self._values, None, "sum")
-
     def __repr__(self) -> str:
-        shape = list(self.shape)
-        return f"{type(self).__name__}(shape={shape}, sparse_dim={self.sparse_dim}, nnz={self.nnz}, dtype={self.dtype})"
+        facts = {"shape": list(self.shape), "sparse_dim": self.sparse_dim, "nnz": self.nnz, "dtype": self.dtype}
+        facts |= {} if self._fill is None else {"fill_value": self.fill_value}
+        facts |= {"attrs": self._attrs} if self._attrs else {}
+        return display.described(type(self).__name__, facts, self._structure, self._values)
+
+
+CLASSES[Pattern] = SparseTensor
 
 
 def _sparse_shape(coordinates: Tensor, values: Tensor | None, shape: Shape | None) -> Shape | None:
@@ -237,14 +354,15 @@ def _sparse_shape(coordinates: Tensor, values: Tensor | None, shape: Shape | Non
             flipped = values.ndim and values.shape[0] == dims
             raise InputError(
                 f"indices has shape {[dims, entries]}, one column for each of {entries} entries, but values has shape "
-                f"{list(values.shape)}; "
-                + ("if indices has one row an entry, pass indices.T" if flipped else "give one row of values an entry")
+                f"{list(values.shape)}; " + (_FLIPPED if flipped else "give one row of values an entry")
             )
         checks.same_device(coordinates.device, values.device, "indices and values")
         dense = tuple(values.shape[1:])
     if shape is not None and (len(shape) < dims or shape[dims:] not in ((), dense)):
+        few = ", with too few dims" if len(shape) < dims + len(dense) else ""
         raise InputError(
-            f"shape is {list(shape)}, but indices has {dims} rows, one for each sparse dim, and the dense shape of "
-            f"the values is {list(dense)}; give {dims} sizes followed by that dense shape"
+            f"shape is {list(shape)}{few}, but indices has {dims} rows, one for each sparse dim, and the dense shape "
+            f"of the values is {list(dense)}; give {dims} sizes followed by that dense shape"
+            + (f"; {_FLIPPED}" if values is None and len(shape) == entries else "")
         )
     return None if shape is None else shape[:dims]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyhybrid import memory
 from pyhybrid.kernels import kernels_for
 from pyhybrid.kernels.tables import Runs
 from pyhybrid.kernels.walk import index_dtype
@@ -88,3 +89,22 @@ def distinct(columns: Sequence[Tensor], sizes: Sequence[int], count: int, device
 def strides_of(shape: Sequence[int]) -> list[int]:
     """Return the strides of a contiguous tensor."""
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def order(columns: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """Return the positions that sort entries by at least one column, stably."""
+    count, device = columns[0].shape[0], columns[0].device
+    (keys,), bound = encode([columns], sizes, [count], device)
+    index = kernels_for(device).keys
+    if is_compact(bound, count):
+        numbers = positions(count, device)
+        return index.group(keys, bound, numbers, numbers).first
+    return index.sort_runs(keys, bound).groups.first
+
+
+def reordered(columns: Sequence[Tensor], rows: Tensor) -> Tensor:
+    """Return the given rows of at least one column, as `[columns, rows]`."""
+    coordinates = memory.empty((len(columns), rows.shape[0]), torch.int64, rows.device)
+    for column, target in zip(columns, coordinates, strict=True):
+        torch.index_select(column, 0, rows, out=target)
+    return coordinates

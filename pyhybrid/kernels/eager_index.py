@@ -1,11 +1,11 @@
 """The index kernels in plain torch, for any device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from pyhybrid.kernels.tables import FEWER_TERMS, Groups, Runs, Survey, require_terms
+from pyhybrid.kernels.tables import FEWER_TERMS, Bound, Groups, Runs, Survey, require_terms
 from pyhybrid.kernels.walk import index_dtype
 
 _CANDIDATES_AT_ONCE = 1 << 23
@@ -96,3 +96,23 @@ def _matches(p: Tensor, q: Tensor, walked: Groups, searched: Groups, counts: Ten
         j = lookup(keys, q[owners].long() * universe + walked.first[i])
         yield torch.stack([owners, i, j])[:, j >= 0]
         start += size
+
+
+def between(coordinates: Tensor, dim: int, low: int, high: int, start: int, stop: int) -> tuple[int, int]:
+    """Narrow the entries `low` to `high`, which are sorted in `dim`, to those from `start` to `stop` there."""
+    first, last = torch.searchsorted(coordinates[dim, low:high], coordinates.new_tensor([start, stop])).tolist()
+    return low + first, low + last
+
+
+def within(coordinates: Tensor, low: int, high: int, bounds: Sequence[Bound]) -> tuple[Tensor, Tensor]:
+    """Return the renumbered coordinates of the entries `low` to `high` that the bounds allow, and their positions."""
+    starts, stops, steps, kept = coordinates.new_tensor(bounds).T[..., None]
+    offsets = coordinates[:, low:high] - starts
+    rows = ((offsets >= 0) & (offsets < stops - starts) & (offsets % steps == 0)).all(0).nonzero()[:, 0]
+    return (offsets[:, rows] // steps)[kept[:, 0] > 0].contiguous(), rows + low
+
+
+def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the `counts[n]` entries from each `starts[n]` on, with `n` as first coordinate, and their positions."""
+    owners, rows = expand(starts, counts)
+    return torch.cat([owners[None], coordinates[1:].index_select(1, rows)]), rows

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from pyhybrid import memory
 
+#: The first position of a dim to keep, the end, the step, and whether the dim itself stays.
+Bound = tuple[int, int, int, bool]
+
 
 class Survey(NamedTuple):
     """Facts about `[dims, entries]` coordinates, with at least one entry."""

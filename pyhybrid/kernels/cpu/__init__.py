@@ -1,7 +1,8 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
+from pyhybrid.kernels.cpu.picking import between, ranges, within
 from pyhybrid.kernels.cpu.rows import reduce_rows
 from pyhybrid.kernels.cpu.sorting import group, lookup, sort_runs, survey
 from pyhybrid.kernels.cpu.triangles import triangles
 
-__all__ = ["group", "lookup", "reduce_rows", "sort_runs", "survey", "triangles"]
+__all__ = ["between", "group", "lookup", "ranges", "reduce_rows", "sort_runs", "survey", "triangles", "within"]

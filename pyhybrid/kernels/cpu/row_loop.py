@@ -14,7 +14,7 @@ PIECE = 512
 
 
 @register_jitable(_nrt=False, error_model="numpy")
-def _balanced(pointers: Any, part: int, parts: int) -> int:
+def balanced(pointers: Any, part: int, parts: int) -> int:
     """Return the row at which a part starts, so that parts get equal numbers of rows plus terms."""
     low, high = 0, length(pointers) - 1
     goal = (high + pointers[high]) * part // parts
@@ -57,7 +57,7 @@ def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
     ) -> None:
         # fmt: on
         if outer is None and pieces is None:
-            begin_item, end_item = _balanced(pointers, part, parts), _balanced(pointers, part + 1, parts)
+            begin_item, end_item = balanced(pointers, part, parts), balanced(pointers, part + 1, parts)
         else:
             begin_item, end_item = share(count, part, parts)
         firsts, seconds = first_rows, second_rows

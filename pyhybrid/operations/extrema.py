@@ -1,0 +1,91 @@
+"""Extrema together with their positions, as `torch.max(tensor, dim)` returns them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid.base import HybridTensor
+from pyhybrid.broadcast import spread
+from pyhybrid.checks import InputError
+from pyhybrid.kernels.roles import OUT
+from pyhybrid.modes import under_transform
+from pyhybrid.operations import fills, shapes
+from pyhybrid.operations.elementwise import combined
+from pyhybrid.operations.reductions import reduced
+from pyhybrid.pattern import Mask, Pattern
+
+
+def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim: bool) -> tuple[Any, Any]:
+    """Return the `"max"` or `"min"` along a dim, and the first position that has it, which gets the whole gradient.
+
+    In a plain result, a group without entries has the value 0 and the position -1.
+    """
+    dim, structure, plain = checks.dim(dim, tensor.ndim, "dim"), tensor._structure, getattr(torch, reduction)
+    size, fill = tensor.shape[dim], None if tensor._fill is None else tensor._fills()
+    if not size:
+        raise InputError(f"dim {dim} has size 0, so no position holds its {reduction}")
+    if dim >= len(structure.shape):
+        values, positions = (
+            fills.mapped(tensor, lambda x, n=n: plain(x, dim - tensor.ndim, keepdim)[n]) for n in (0, 1)
+        )  # type: ignore[misc]
+        return values, positions
+    if fill is not None and fill.shape[dim] != 1:
+        fills.require_small(tensor.shape, tensor._values, fill)
+        return plain(tensor.to_dense(), dim, keepdim)
+
+    bare, values = tensor._unfilled(), reduced(tensor.detach(), reduction, (dim,), True)
+    if isinstance(structure, Mask):
+        places = torch.arange(size, device=tensor.device)[(None,) * dim]
+    else:
+        places = structure.tensor[dim]
+    # Counting from the end makes the first position the largest, and leaves 0 for a group without any.
+    ranks = spread(size - places, bare._stored().ndim)
+    best = values if isinstance(values, Tensor) else values._stored()
+    hits = combined(lambda x, best: ((x == best) | (x != x)) * ranks, bare.detach(), best)
+    scores = reduced(hits, "max", (dim,), True)
+    if fill is not None:
+        first = spread(structure.cache.get(("first absent", dim), lambda: _first_absent(structure, dim)), tensor.ndim)
+        scores = torch.maximum(scores, ((fill == values) | (fill != fill)) * (size - first))
+    if tensor.requires_grad or under_transform():
+        chosen = combined(
+            lambda hit, score: hit == score, hits, scores if isinstance(scores, Tensor) else scores._values
+        )
+        picked = reduced(combined(lambda x, chosen: x.where(chosen, 0), bare, chosen), "sum", (dim,), True)
+        if fill is not None:
+            picked = torch.where(reduced(chosen, "max", (dim,), True), picked, fill)
+        values = picked.to(tensor.dtype)
+    positions = torch.where(scores > 0, size - scores, -1)
+    return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
+
+
+def _first_absent(pattern: Pattern, dim: int) -> Tensor:
+    """Return the first position along `dim` that has no entry, or the dim's size."""
+    cells = (*pattern.shape[:dim], 1, *pattern.shape[dim + 1 :])
+    plan: Any = fills.cell_plan(pattern, cells)
+    walk, coordinates = plan.walk(OUT), pattern.tensor[dim]
+    starts = walk.pointers[:-1].long()
+    low, high = torch.zeros_like(starts), walk.pointers.diff().long()
+    # A group's coordinates rise, so they equal their ranks up to the first gap, and exceed them after it.
+    for _ in range(walk.longest.bit_length()):
+        middle = (low + high) >> 1
+        entries = walk.first.index_select(0, (starts + middle).clamp_(max=len(coordinates) - 1))
+        whole = (coordinates.index_select(0, entries) == middle) & (low < high)
+        low, high = torch.where(whole, middle + 1, low), torch.where(whole, high, middle)
+    return low.view(cells)
+
+
+def position(tensor: HybridTensor[Any], reduction: str, dim: int | None, keepdim: bool) -> Any:
+    """Return `argmax` or `argmin`. Without a dim, the position is that in the flattened tensor."""
+    tensor = tensor.detach()
+    if dim is not None:
+        return with_positions(tensor, reduction, dim, keepdim)[1]
+    if isinstance(tensor._fill, Tensor) and tensor._fill.ndim and not tensor.dense_dim:
+        # Flattening would spread the fill value out, so take the rows first.
+        values, columns = with_positions(tensor, reduction, -1, False)
+        row = getattr(torch, f"arg{reduction}")(values)
+        found = row * tensor.shape[-1] + columns.flatten()[row]
+    else:
+        found = with_positions(shapes.flatten(tensor), reduction, 0, False)[1]
+    return found.reshape((1,) * tensor.ndim) if keepdim else found

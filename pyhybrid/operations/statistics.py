@@ -1,0 +1,122 @@
+"""Variance, softmax and the like, composed of reductions and elementwise functions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid.aggregate import is_integral
+from pyhybrid.base import HybridTensor
+from pyhybrid.checks import InputError
+from pyhybrid.kernels.walk import accumulator
+from pyhybrid.operations import fills
+from pyhybrid.operations.elementwise import combined
+from pyhybrid.operations.reductions import reduced
+
+Dims = tuple[int, ...]
+
+
+def _is_dense(tensor: HybridTensor[Any], dims: Dims) -> bool:
+    return len(dims) > 0 and min(dims) >= len(tensor._structure.shape)
+
+
+def _from_end(tensor: HybridTensor[Any], dims: Dims) -> list[int]:
+    return [dim - tensor.ndim for dim in dims]
+
+
+def _floats(tensor: HybridTensor[Any]) -> tuple[Any, torch.dtype]:
+    """Return a tensor in the dtype to compute in, and the dtype of the result."""
+    dtype = torch.get_default_dtype() if is_integral(tensor.dtype) else tensor.dtype
+    return tensor.to(accumulator(dtype)), dtype
+
+
+def _plain(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else result.to_dense()
+
+
+def _finished(sums: Any, function: Callable[[Tensor], Tensor], dims: Dims, keepdim: bool) -> Any:
+    result = function(sums) if isinstance(sums, Tensor) else sums.tuplewiseapply(function)
+    return result if keepdim else result.squeeze(dims)
+
+
+def _sizes(tensor: HybridTensor[Any], dims: Dims) -> Tensor:
+    """Return the number of entries in each group."""
+    count, shape = len(tensor._structure.shape), tensor.shape
+    if tensor._fill is not None:
+        return torch.tensor(float(math.prod([shape[dim] for dim in dims])), dtype=torch.float64)
+    ones = torch.ones((), dtype=torch.int64, device=tensor.device)
+    ones = tensor._like(tensor._structure, ones.expand(tensor._structure.rows + (1,) * tensor.dense_dim))
+    sizes = _plain(reduced(ones, "sum", tuple([dim for dim in dims if dim < count]), True))
+    return sizes * math.prod([shape[dim] for dim in dims if dim >= count])
+
+
+def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: bool, root: bool) -> Any:
+    """Return the variance or its `root`: 0 for an empty group, and as in torch NaN for one that is too small."""
+    x, dtype = _floats(tensor)
+    if _is_dense(x, dims):
+        plain: Any = torch.std if root else torch.var
+        dense = fills.mapped(
+            x, lambda values: plain(values, _from_end(x, dims), correction=correction, keepdim=keepdim)
+        )
+        return dense.to(dtype.to_real())
+    sizes, mean = _sizes(x, dims), _plain(reduced(x, "mean", dims, True))
+    squares = combined(lambda values, mean: ((change := values - mean) * change.conj()).real, x, mean)
+
+    def finish(sums: Tensor) -> Tensor:
+        result = sums / torch.where(sizes > 0, (sizes - correction).clamp_min(0), 1).to(sums.dtype)
+        # The root has no derivative at 0, where torch gives a gradient of 0.
+        return (torch.where(result == 0, 0, result.where(result != 0, 1).sqrt()) if root else result).to(
+            dtype.to_real()
+        )
+
+    return _finished(reduced(squares, "sum", dims, True), finish, dims, keepdim)
+
+
+def _shift(x: HybridTensor[Any], dims: Dims) -> Tensor:
+    """Return what to subtract so that no exponential overflows."""
+    if x.dtype.is_complex:
+        raise InputError(f"softmax and logsumexp need real values, got {x.dtype}")
+    return _plain(reduced(x.detach(), "max", dims, True)).nan_to_num(0, 0, 0)
+
+
+def _nonzero(sums: Tensor) -> Tensor:
+    return sums.where(sums != 0, 1)
+
+
+def logsumexp(tensor: HybridTensor[Any], dims: Dims, keepdim: bool) -> Any:
+    """Return log Σ exp. An empty group gives 0, and a group of -inf has a finite gradient."""
+    x, dtype = _floats(tensor)
+
+    def finish(sums: Tensor, shift: Tensor) -> Tensor:
+        return torch.where(sums == 0, -torch.inf, _nonzero(sums).log() + shift).to(dtype)
+
+    if _is_dense(x, dims) and math.prod(x.denseshape):
+
+        def dense(values: Tensor) -> Tensor:
+            shift = values.detach().amax(_from_end(x, dims), True).nan_to_num(0, 0, 0)
+            result = finish((values - shift).exp().sum(_from_end(x, dims), True), shift)
+            return result if keepdim else result.squeeze(_from_end(x, dims))
+
+        return fills.mapped(x, dense)
+    shift, sizes = _shift(x, dims), _sizes(x, dims)
+    sums = reduced(combined(lambda values, shift: (values - shift).exp(), x, shift), "sum", dims, True)
+    return _finished(sums, lambda sums: torch.where(sizes > 0, finish(sums, shift), 0), dims, keepdim)
+
+
+def softmax(tensor: HybridTensor[Any], dim: int, log: bool) -> Any:
+    """Return the softmax or its `log` over the entries. A group of -inf gives zeros, with a finite gradient."""
+    x, dtype = _floats(tensor)
+    if _is_dense(x, (dim,)):
+
+        def dense(values: Tensor) -> Tensor:
+            lost = values.isneginf().all(dim - x.ndim, True)
+            result = (torch.log_softmax if log else torch.softmax)(values.masked_fill(lost, 0), dim - x.ndim)
+            return result.masked_fill(lost, -torch.inf if log else 0)
+
+        return fills.mapped(x, dense).to(dtype)
+    shifted = combined(torch.sub, x, _shift(x, (dim,)))
+    powers = combined(torch.exp, shifted)
+    sums = _nonzero(_plain(reduced(powers, "sum", (dim,), True)))
+    return (combined(torch.sub, shifted, sums.log()) if log else combined(torch.div, powers, sums)).to(dtype)
