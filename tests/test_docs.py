@@ -1,0 +1,31 @@
+"""The code in the README and the manual runs, and prints what the pages show."""
+
+import doctest
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.cpu_only
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$", re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        code, line = textwrap.dedent(block["code"]), text.count("\n", 0, block.start("code"))
+        if block["language"] == "python":
+            # The blank lines make a traceback point into the page.
+            exec(compile("\n" * line + code, str(page), "exec"), namespace)
+        elif block["language"] == "pycon":
+            test = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), line)
+            test.globs = namespace  # The parser would copy it, and later blocks would miss this one's names.
+            report = []
+            runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+            assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
