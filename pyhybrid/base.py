@@ -367,7 +367,8 @@ class HybridTensor(Generic[S]):
         """Take the diagonal of the structural dims that have one label."""
         source: Any = self._structure
         if isinstance(source, Mask):
-            key, values = ("diagonal", labels, out), diagonal(self._stored(), labels, out)
+            key = ("diagonal", labels, out)
+            values: Tensor | None = diagonal(self._stored(), labels, out)
             structure: Any = derive.remembered(source, key, lambda: Mask.around(diagonal(source.tensor, labels, out)))
         else:
             structure, plan = derive.sparse_result(f"{labels}->{out}", source)

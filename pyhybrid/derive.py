@@ -107,6 +107,15 @@ def sparse_result(equation: str, *operands: Pattern) -> tuple[Pattern, AnyPlan]:
     return pattern, plan
 
 
+def groups_of(equation: str, pattern: Pattern) -> Pattern | Full:
+    """Return the groups that a reduction forms: all of them, unless that is far more than there are entries."""
+    out, labels = planner.roles_of(equation)
+    shape = tuple([pattern.shape[labels.index(label)] for label in out])
+    if keys.is_compact(math.prod(shape), pattern.rows[0]):
+        return Full(shape, pattern.device)
+    return sparse_result(equation, pattern)[0]
+
+
 def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple[Mask, AnyPlan]:
     """Return the mask of the entries that a term reaches, and the plan that writes them."""
     plan = plan_onto(equation, Full(shape, operands[0].device), *operands)

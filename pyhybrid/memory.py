@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from pyhybrid.modes import tracing
+
 # Below this, looking up the limit would cost more than it could save.
 _ALWAYS_FITS = 1 << 27
 
@@ -23,7 +25,7 @@ def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device
     NumPy does, makes it a fifth of that.
     """
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
+    if not tracing() and tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and torch._C._has_storage(tensor):
         start = tensor.data_ptr() & -mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
     return tensor

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pyhybrid import contract
+from pyhybrid import Bilinear, contract
 from pyhybrid.kernels import choice, gemm
 from pyhybrid.kernels.gpu import row_loop, rows
 from tests.oracle import sample
@@ -36,6 +36,14 @@ def exercise(size):
         out = contract("bik,bkj->bij", a.build(kinds[0]), b.build(kinds[1]), onto=onto, aggr=aggr)
         out.to_dense().sum().backward()
         a.build(kinds[0]).reduce(aggr, 2).to_dense().sum().backward()
+    for kind, dtype in itertools.product(
+        ["sparse", "masked"], rows.DTYPES if os.environ.get("PYHYBRID_TEST_ALL") else rows.DTYPES[:1]
+    ):
+        A = sample((size, rows.PIECE + size), (4,), dtype=dtype, density=0.99, grad=True).build(kind)
+        weights = A.with_values(A._values.new_ones(*A._structure.rows, 2, 32).requires_grad_())
+        x = sample(A.shape[1:2], (32, 3), dtype=dtype, grad=True).values
+        product = Bilinear.convolution([1], [0, 1], [1]).weighted(weights)
+        contract("ij,j->i", A, x, product=product).to_dense().sum().backward()
 
 
 def main(capability):

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+import pyhybrid
 from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, planner, spmm, spspmm, torch_scatter_reduce
 from tests.oracle import close, sample
 
@@ -107,3 +108,9 @@ def test_plans_built_for_inference_serve_training(kernels, kind, aggr):
     with torch.inference_mode():
         loss(X)
     close(*(torch.autograd.grad(loss(tensor), x.values)[0] for tensor in (X, x.build(kind))))
+
+
+def test_indices_keep_their_pattern_after_other_calls_saw_them():
+    A = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0])
+    pyhybrid.spspmm_ind(A.indices, 1, A.indices, 0)
+    assert SparseTensor(A.indices, A.values, A.shape)._structure is A._structure

@@ -73,3 +73,9 @@ def test_bad_construction(arguments, message):
 
 def test_filterinf():
     close(filterinf(torch.tensor([torch.inf, -torch.inf, torch.nan, 2])), [0, 0, torch.nan, 2])
+
+
+def test_a_write_to_the_padding_of_data_reaches_no_result():
+    sums = MaskedTensor([[1.0, 2.0], [3.0, 4.0]], [[True, True], [False, False]]).sum(1)
+    sums.data[1] = 5
+    assert (sums.to_dense().tolist(), sums.add(MaskedTensor([1.0, 1.0])).data.tolist()) == ([3, 0], [4, 1])

@@ -61,6 +61,8 @@ def test_format_1_opens():
     assert (sparse.values.tolist(), sparse.dtype) == ([[1, 2], [3, 4]], torch.bfloat16)
     assert (bare.values, bare.shape, bare.indices.tolist()) == (None, (2**40,), [[7]])
     assert (masked.data.tolist(), masked.mask.tolist()) == ([[1, -1], [3, 4]], [[True, False], [True, True]])
+    assert stored["stack"].to_dense().tolist() == [[1, 2], [3, 1]]
+    assert [member.attrs for member in stored["stack"]] == [{"name": "a"}, {"name": "b"}]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,7 @@ def test_format_1_opens():
         ("sparse", lambda state: state["arguments"].pop("indices"), "damaged"),
         ("masked", lambda state: state["arguments"].update(mask=torch.ones(9, dtype=torch.bool)), "must start with"),
         ("masked", lambda state: state["arguments"].update(mask=torch.ones(2)), "pass booleans"),
+        ("masked", lambda state: state["arguments"].update(members={"ids": [0, 7], "table": []}), "does not fit"),
         ("masked", lambda state: state.update(arguments=None), "damaged"),
     ],
 )

@@ -60,7 +60,7 @@ def _rank(keys: list[Tensor], bound: int) -> tuple[list[Tensor], int]:
 
 def decode(keys: Tensor, sizes: Sequence[int]) -> Tensor:
     """Return the `[dims, entries]` coordinates of positions in a flattened shape."""
-    coordinates = keys.new_empty((len(sizes), keys.shape[0]))
+    coordinates = memory.empty((len(sizes), keys.shape[0]), keys.dtype, keys.device)
     for dim in range(len(sizes) - 1, 0, -1):
         size, row, rest = max(sizes[dim], 1), coordinates[dim], coordinates[dim - 1]
         if size & (size - 1):

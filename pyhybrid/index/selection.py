@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid import memory
+from pyhybrid.cache import Cache
 from pyhybrid.index import joins, keys
 from pyhybrid.kernels import kernels_for
 from pyhybrid.kernels.tables import require_terms
@@ -35,7 +36,7 @@ def sliced(coordinates: Tensor, shape: Shape, items: Sequence[int | slice]) -> t
 
 
 def taken(
-    coordinates: Tensor, shape: Shape, dims: Sequence[int], indices: Sequence[Tensor], place: int
+    coordinates: Tensor, shape: Shape, dims: Sequence[int], indices: Sequence[Tensor], place: int, cache: Cache
 ) -> tuple[Tensor, Shape, Tensor]:
     """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the same as `sliced`."""
     device, wanted = coordinates.device, tuple(indices[0].shape)
@@ -45,8 +46,14 @@ def taken(
     result = (*sizes[:place], *wanted, *sizes[place:])
     if list(dims) == [0]:
         queries = indices[0].flatten().contiguous()
-        starts = torch.searchsorted(coordinates[0], queries)
-        counts = torch.searchsorted(coordinates[0], queries, right=True).sub_(starts)
+        if shape[0] <= 64 * count:  # then finding every row once costs less than a few such calls
+            pointers = cache.get(
+                "rows", lambda: torch.searchsorted(coordinates[0], torch.arange(shape[0] + 1, device=device))
+            )
+            starts, stops = pointers.take(queries), pointers[1:].take(queries)
+        else:
+            starts, stops = (torch.searchsorted(coordinates[0], queries, right=right) for right in (False, True))
+        counts = stops.sub_(starts)
         require_terms(int(counts.sum()), device, "index fewer positions")
         picked, rows = kernels_for(device).keys.ranges(coordinates, starts, counts)
         return picked if len(wanted) == 1 else torch.cat([keys.decode(picked[0], wanted), picked[1:]]), result, rows

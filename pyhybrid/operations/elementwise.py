@@ -24,7 +24,9 @@ def combined(function: Callable[..., Tensor], *given: Any, additive: bool = Fals
 
     If it is `additive`, apply it where any has an entry, with zeros for the others.
     """
-    operands = [checks.tensor(part, "an operand") if isinstance(part, np.ndarray) else part for part in given]
+    operands: list[Any] = [
+        checks.tensor(part, "an operand") if isinstance(part, np.ndarray) else part for part in given
+    ]
     hybrids = [part for part in operands if isinstance(part, HybridTensor)]
     structure, dense = hybrids[0]._structure, hybrids[0].dense_dim
     filled = [part._fill is not None for part in hybrids]

@@ -27,10 +27,11 @@ def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim:
     if not size:
         raise InputError(f"dim {dim} has size 0, so no position holds its {reduction}")
     if dim >= len(structure.shape):
-        values, positions = (
-            fills.mapped(tensor, lambda x, n=n: plain(x, dim - tensor.ndim, keepdim)[n]) for n in (0, 1)
-        )  # type: ignore[misc]
-        return values, positions
+        last = dim - tensor.ndim
+        return (
+            fills.mapped(tensor, lambda values: plain(values, last, keepdim).values),
+            fills.mapped(tensor, lambda values: plain(values, last, keepdim).indices),
+        )
     if fill is not None and fill.shape[dim] != 1:
         fills.require_small(tensor.shape, tensor._values, fill)
         return plain(tensor.to_dense(), dim, keepdim)

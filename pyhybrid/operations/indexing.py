@@ -162,7 +162,9 @@ def _taken(tensor: H, tensors: dict[int, Tensor]) -> H:
         )
     else:
         place = dims[0] if adjacent else 0
-        coordinates, shape, rows = lasting(selection.taken, source.tensor, source.shape, dims, indices, place)
+        coordinates, shape, rows = lasting(
+            selection.taken, source.tensor, source.shape, dims, indices, place, source.cache
+        )
         structure, values = Pattern(coordinates, shape), None if values is None else values.index_select(0, rows)
     return tensor._moved(structure, values, lambda array: array[_within(items, array, tensor.shape)])
 

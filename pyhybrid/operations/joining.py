@@ -78,6 +78,7 @@ def _require_shapes(parts: list[H], dim: int | None) -> None:
 def _joined(parts: list[H], dim: int, new: bool) -> H:
     """Join along the dim `dim`, or along a `new` structural one in its place."""
     first, sources = parts[0], [part._structure for part in parts]
+    values: Tensor | None
     join: Any = torch.stack if new else torch.cat
     if dim >= len(sources[0].shape) + new:
         structure = sources[0]
@@ -112,7 +113,7 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
         given = [trimmed(part._fills()).to(result.dtype) for part in parts]
         constant = not any(fill.ndim or fill.requires_grad or fill != given[0] for fill in given)
         result._fill = given[0] if constant else side_by_side(given)
-    table, ids = [], []
+    table, ids = list[metadata.Member](), []
     for part in parts:
         ids.append((len(table), part._members))
         table += part._member_table()
@@ -128,7 +129,7 @@ def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Ten
     """Return the joined pattern, and the order of the parts' entries in it, unless they keep theirs."""
     shape, sizes = patterns[0].shape, [1 if new else pattern.shape[dim] for pattern in patterns]
     shape = (*shape[:dim], checks.size(sum(sizes), "the joined size"), *shape[dim + (not new) :])
-    coordinates = patterns[0].tensor.new_empty((len(shape), sum([pattern.rows[0] for pattern in patterns])))
+    coordinates = memory.empty((len(shape), sum([part.rows[0] for part in patterns])), torch.int64, patterns[0].device)
     start = offset = 0
     for pattern, size in zip(patterns, sizes, strict=True):
         target = coordinates[:, start : start + pattern.rows[0]]

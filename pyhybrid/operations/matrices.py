@@ -26,14 +26,14 @@ def matmul(input: Any, other: Any) -> Any:
         raise InputError(f"@ needs at least one dim in each operand, got shapes {list(a.shape)} and {list(b.shape)}")
     counts = [len(part._structure.shape) if isinstance(part, HybridTensor) else part.ndim for part in (a, b)]
     if all(isinstance(part, HybridTensor) and part._fill is None for part in (a, b)) and counts[0] == counts[1] > 1:
-        return _contracted(a, b, *counts, "ik", "kj")
+        return _contracted(a, b, counts[0], counts[1], "ik", "kj")
     if a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise InputError(
             f"the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied as matrices; "
             "to contract a sparse dim and broadcast the dense ones, use spmm or contract"
         )
     if isinstance(a, HybridTensor) and a.dense_dim and isinstance(b, Tensor) and b.ndim <= 2:
-        return fills.mapped(a, lambda values: values @ b)
+        return fills.mapped(a, b.__rmatmul__)
     # The columns of the second operand can stay a dense dim, which the kernels vectorise.
     columns = int(b.ndim > 1 and (isinstance(b, Tensor) or b.dense_dim > 0))
     a = a if isinstance(a, Tensor) else shapes.with_structural(a, a.ndim)

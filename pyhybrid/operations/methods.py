@@ -150,8 +150,8 @@ class TensorLike(HybridTensor[S]):
         >>> x.catvalue([x, x]).shape
         torch.Size([3, 3])
         """
-        single = isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable)
-        return joining.catvalue([self, *self._alike([tarX] if single else list(tarX), samesparse)])
+        others = [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
+        return joining.catvalue([self, *self._alike(others, samesparse)])
 
     def _alike(self, others: list[Any], samesparse: bool | None) -> list[Any]:
         """Check that tensors are of this kind and structural shape. With `samesparse`, put them on these entries."""

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhybrid.aggregate import is_integral
+from pyhybrid import derive
+from pyhybrid.aggregate import aggregate, is_integral
 from pyhybrid.base import HybridTensor
-from pyhybrid.checks import InputError
+from pyhybrid.equation import letters, without
 from pyhybrid.kernels.walk import accumulator
+from pyhybrid.modes import tracing, under_transform
 from pyhybrid.operations import fills
 from pyhybrid.operations.elementwise import combined
 from pyhybrid.operations.reductions import reduced
+from pyhybrid.pattern import Pattern
 
 Dims = tuple[int, ...]
 
@@ -47,8 +50,8 @@ def _sizes(tensor: HybridTensor[Any], dims: Dims) -> Tensor:
     if tensor._fill is not None:
         return torch.tensor(float(math.prod([shape[dim] for dim in dims])), dtype=torch.float64)
     ones = torch.ones((), dtype=torch.int64, device=tensor.device)
-    ones = tensor._like(tensor._structure, ones.expand(tensor._structure.rows + (1,) * tensor.dense_dim))
-    sizes = _plain(reduced(ones, "sum", tuple([dim for dim in dims if dim < count]), True))
+    each = tensor._like(tensor._structure, ones.expand(tensor._structure.rows + (1,) * tensor.dense_dim))
+    sizes = _plain(reduced(each, "sum", tuple([dim for dim in dims if dim < count]), True))
     return sizes * math.prod([shape[dim] for dim in dims if dim >= count])
 
 
@@ -76,8 +79,6 @@ def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: 
 
 def _shift(x: HybridTensor[Any], dims: Dims) -> Tensor:
     """Return what to subtract so that no exponential overflows."""
-    if x.dtype.is_complex:
-        raise InputError(f"softmax and logsumexp need real values, got {x.dtype}")
     return _plain(reduced(x.detach(), "max", dims, True)).nan_to_num(0, 0, 0)
 
 
@@ -116,7 +117,37 @@ def softmax(tensor: HybridTensor[Any], dim: int, log: bool) -> Any:
             return result.masked_fill(lost, -torch.inf if log else 0)
 
         return fills.mapped(x, dense).to(dtype)
+    if not (log or tracing() or under_transform()) and x._fill is None and isinstance(x._structure, Pattern):
+        return x._like(x._structure, _Softmax.apply(x._stored(), x._structure, dim).to(dtype))
     shifted = combined(torch.sub, x, _shift(x, (dim,)))
     powers = combined(torch.exp, shifted)
     sums = _nonzero(_plain(reduced(powers, "sum", (dim,), True)))
     return (combined(torch.sub, shifted, sums.log()) if log else combined(torch.div, powers, sums)).to(dtype)
+
+
+class _Softmax(torch.autograd.Function):
+    """Softmax over a sparse dim in three buffers, where the composed form takes seven."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, pattern: Pattern, dim: int) -> Tensor:
+        entry = letters(len(pattern.shape))
+        group = without(entry, [dim])
+        groups = derive.groups_of(f"{entry}->{group}", pattern)
+        pool, spread = (
+            derive.plan_onto(f"{entry}->{group}", groups, pattern),
+            derive.plan_onto(f"{group}->{entry}", pattern, groups),
+        )
+        powers = aggregate(spread, aggregate(pool, values, None, "max").nan_to_num_(0, 0, 0).neg_(), None, "sum")
+        sums = _nonzero(aggregate(pool, powers.add_(values).exp_(), None, "sum"))
+        out = aggregate(
+            derive.plan_onto(f"{entry},{group}->{entry}", pattern, pattern, groups), powers, sums.reciprocal_(), "sum"
+        )
+        ctx.plans = derive.plan_onto(f"{entry},{entry}->{group}", groups, pattern, pattern), spread
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        (out,), (pool, spread) = ctx.saved_tensors, ctx.plans
+        centre = aggregate(spread, -aggregate(pool, upstream[0], out, "sum"), None, "sum")
+        return centre.add_(upstream[0]).mul_(out), None, None

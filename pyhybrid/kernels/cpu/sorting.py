@@ -10,6 +10,8 @@ from pyhybrid.kernels.cpu.launch import Kernel, empty, parts_for, share
 from pyhybrid.kernels.tables import Groups, Runs, Survey
 from pyhybrid.kernels.walk import index_dtype
 
+_DIGIT_BITS = 8
+
 
 @Kernel
 def _survey(part: int, parts: int, coordinates: Any, dims: int, facts: Any) -> None:
@@ -42,7 +44,7 @@ def survey(coordinates: Tensor) -> Survey:
 
 
 @Kernel
-def _count(part: int, parts: int, keys: Any, counts: Any, facts: Any) -> None:
+def _count(part: int, parts: int, keys: Any, shift: int, mask: int, counts: Any, facts: Any) -> None:
     groups = length(counts) // parts
     for key in range(part * groups, (part + 1) * groups):
         counts[key] = 0
@@ -50,7 +52,7 @@ def _count(part: int, parts: int, keys: Any, counts: Any, facts: Any) -> None:
     previous, falls = keys[start - 1] if start else 0, False
     for position in range(start, stop):
         key = keys[position]
-        counts[part * groups + key] += 1
+        counts[part * groups + (key >> shift & mask)] += 1
         falls |= key < previous
         previous = key
     facts[1 + part] = falls
@@ -73,11 +75,14 @@ def _offsets(_part: int, _parts: int, counts: Any, pointers: Any, facts: Any) ->
 
 
 @Kernel
-def _place(part: int, parts: int, keys: Any, offsets: Any, first: Any, second: Any, firsts: Any, seconds: Any) -> None:
+def _place(
+    part: int, parts: int, keys: Any, shift: int, mask: int, offsets: Any,
+    first: Any, second: Any, firsts: Any, seconds: Any,
+) -> None:  # fmt: skip
     base = part * (length(offsets) // parts)
     start, stop = share(length(keys), part, parts)
     for position in range(start, stop):
-        slot = base + keys[position]
+        slot = base + (keys[position] >> shift & mask)
         target = offsets[slot]
         offsets[slot] = target + 1
         firsts[target] = first[position]
@@ -85,34 +90,32 @@ def _place(part: int, parts: int, keys: Any, offsets: Any, first: Any, second: A
             seconds[target] = second[position]
 
 
-def group(keys: Tensor, groups: int, first: Tensor, second: Tensor) -> Groups:
-    """Order two columns by keys below `groups`, stably, with a counting sort."""
+def group(keys: Tensor, groups: int, first: Tensor, second: Tensor, shift: int = 0, mask: int = -1) -> Groups:
+    """Order two columns by `keys >> shift & mask`, which are below `groups`, stably, with a counting sort.
+
+    If the whole keys are in order, so are the columns.
+    """
     count = keys.shape[0]
     # Each part counts for itself, which pays only while those counts are smaller than the keys.
     parts = max(1, min(parts_for(count), count // max(groups, 1)))
     dtype = index_dtype(count)
     counts, pointers, facts = empty(parts * groups, dtype), empty(groups + 1, dtype), empty(parts + 1)
-    _count(parts, keys, counts, facts)
+    _count(parts, keys, shift, mask, counts, facts)
     _offsets(1, counts, pointers, facts)
     longest, *falls = facts.tolist()
     if not any(falls):
         return Groups(pointers, first, second, longest)
-    firsts = torch.empty_like(first)
-    seconds = None if second is first else torch.empty_like(second)
-    _place(parts, keys, counts, first, second, firsts, seconds)
+    firsts = empty(count, first.dtype)
+    seconds = None if second is first else empty(count, second.dtype)
+    _place(parts, keys, shift, mask, counts, first, second, firsts, seconds)
     return Groups(pointers, firsts, firsts if seconds is None else seconds, longest)
 
 
 @Kernel
-def _runs(
-    _part: int, _parts: int, keys: Any, shift: int, order: Any, distinct: Any, owners: Any, pointers: Any, facts: Any
-) -> None:
-    """Find the runs of sorted keys. With a `shift`, their low bits hold the original positions."""
+def _runs(_part: int, _parts: int, keys: Any, distinct: Any, owners: Any, pointers: Any, facts: Any) -> None:
     runs, previous = 0, -1
     for position in range(length(keys)):
-        key = keys[position] >> shift
-        if shift:
-            order[position] = keys[position] - (key << shift)
+        key = keys[position]
         distinct[runs], pointers[runs] = key, position
         runs += key != previous
         owners[position] = runs - 1
@@ -127,17 +130,21 @@ def _runs(
 def sort_runs(keys: Tensor, bound: int) -> Runs:
     """Sort keys below `bound`, stably, and find the runs of equal ones."""
     count = keys.shape[0]
-    dtype, shift = index_dtype(count), count.bit_length()
-    if bound << shift <= 2**63:
-        # NumPy sorts plain integers with SIMD, several times as fast as anything that tracks positions.
-        keys = torch.arange(count, device=keys.device).add_(keys, alpha=1 << shift)
-        keys.numpy().sort()
-        order = empty(count, dtype)
-    else:
+    dtype, bits = index_dtype(count), max(bound - 1, 1).bit_length()
+    if count < 8192:
         keys, order = keys.sort(stable=True)
-        order, shift = order.to(dtype), 0
+        order = order.to(dtype)
+    else:
+        # A radix sort. NumPy's SIMD sort is about as fast, but on AMD's Zen 4 it takes five times as long.
+        keys, order = keys.contiguous(), torch.arange(count, dtype=dtype, device=keys.device)
+        width = -(-bits // -(-bits // _DIGIT_BITS))
+        for shift in range(0, bits, width):
+            _, moved, order, _ = group(keys, 1 << width, keys, order, shift, (1 << width) - 1)
+            if moved is keys:
+                break
+            keys = moved
     distinct, owners, pointers, facts = empty(count), empty(count, dtype), empty(count + 1, dtype), empty(2)
-    _runs(1, keys, shift, order, distinct, owners, pointers, facts)
+    _runs(1, keys, distinct, owners, pointers, facts)
     runs, longest = facts.tolist()
     return Runs(distinct[:runs], owners, Groups(pointers[: runs + 1], order, order, longest))
 
