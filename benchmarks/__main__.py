@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import warnings
 from pathlib import Path
 
@@ -11,11 +12,11 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log 
 import torch
 
 import pyhybrid
-from benchmarks import limits, masked_products, operations, reductions, sparse_products, vector_products
+from benchmarks import limits, masked_products, operations, reductions, sparse_products, training, vector_products
 from benchmarks.harness import measure
 from benchmarks.inputs import Source
 
-SUITES = (sparse_products, masked_products, reductions, operations, vector_products)
+SUITES = (sparse_products, masked_products, reductions, operations, vector_products, training)
 
 
 def main() -> None:
@@ -54,9 +55,13 @@ def main() -> None:
             flush=True,
         )
         records.append({"name": row.name, "ratio": found.ratio, "target": target, **found._asdict()})
+    steps = [record["ratio"] for record in records if record["name"].startswith("training step")]
+    if len(steps) == len(training.LAYERS):
+        mean = statistics.geometric_mean(steps)
+        print(f"| training step, geometric mean | | | | | | {mean:.1f}× | 2.5×{' missed' * (mean < 2.5)} |")
     if chosen("limits") and options.device.type == "cpu":
         print("\n| Limit | Measured | At most |\n|---|--:|--:|")
-        for name, value, limit in (*limits.start_up(), *limits.growth(options.device)):
+        for name, value, limit in (*limits.start_up(), *limits.growth(options.device), *training.sampling(source)):
             print(f"| {name} | {value:.2f} | {limit}{' missed' if value > limit else ''} |")
     if options.json:
         options.json.write_text(json.dumps(records, indent=1))

@@ -67,7 +67,7 @@ def measure(row: Row, device: torch.device, seconds: float, skip: Sequence[str] 
     torch.compiler.reset()
     contenders = {name: call for name, call in row.build().items() if not any(word in name for word in skip)}
     expected = row.canonical(contenders["pyhybrid"]())
-    for name, call in contenders.items():
+    for name, call in list(contenders.items())[1:]:
         torch.testing.assert_close(
             row.canonical(call()), expected, rtol=2e-3, atol=2e-3, check_dtype=False, msg=f"{name}: {{}}".format
         )

@@ -1,6 +1,6 @@
 """Sparse and masked tensors for PyTorch, with fused products and reductions."""
 
-from pyhybrid import containers, library  # noqa: F401  (they register with torch)
+from pyhybrid import containers, data, library, nn  # noqa: F401  (containers and library register with torch)
 from pyhybrid.bilinear import Bilinear
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract

@@ -113,7 +113,12 @@ def padded_batch(tensors: Sequence[Any], masked_dim: int | None) -> tuple[Tensor
         raise InputError(f"masked_dim is {count}; these tensors need {max([1, *varying])} to {items[0].ndim + 1}")
     mask = mask_of_lengths(sizes[:, : count - 1], sizes[:, : count - 1].amax(0).tolist())
     rows = torch.cat([item.reshape(math.prod(item.shape[: count - 1]), *item.shape[count - 1 :]) for item in items])
-    return rows.new_zeros(mask.shape + rows.shape[1:]).index_put((mask,), rows), mask
+    return unpacked(rows, mask), mask
+
+
+def unpacked(rows: Tensor, mask: Tensor) -> Tensor:
+    """Return zeros of the mask's shape, with `rows` in order where it is True."""
+    return rows.new_zeros(mask.shape + rows.shape[1:]).index_put_((mask,), rows)
 
 
 def mask_of_lengths(lengths: Tensor, sizes: Sequence[int]) -> Tensor:

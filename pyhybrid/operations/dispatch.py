@@ -114,6 +114,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mv": lambda input, vec: matrices.matmul(input, vec),
     "linear": matrices.linear,
     "layer_norm": _layer_norm,
+    "embedding": lambda input, *rest, **options: fills.mapped(input, lambda ids: F.embedding(ids, *rest, **options)),
     "dropout": _dropout,
     "detach": lambda input: input.detach(),
     "numel": lambda input: input.numel(),

@@ -150,7 +150,9 @@ class TensorLike(HybridTensor[S]):
         >>> x.catvalue([x, x]).shape
         torch.Size([3, 3])
         """
-        others = [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
+        others: list[Any] = (
+            [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
+        )
         return joining.catvalue([self, *self._alike(others, samesparse)])
 
     def _alike(self, others: list[Any], samesparse: bool | None) -> list[Any]:

@@ -1,0 +1,6 @@
+"""From graphs to batches of tuples: samplers, and a collate function for torch's `DataLoader`."""
+
+from pyhybrid.data.batching import Batch, Collate
+from pyhybrid.data.samplers import EdgeRooted, KHop, Resistance, ShortestPaths
+
+__all__ = ["Batch", "Collate", "EdgeRooted", "KHop", "Resistance", "ShortestPaths"]

@@ -1,0 +1,152 @@
+"""Tuple samplers. Each takes the adjacency matrix of a whole batch, and the number of nodes in each of its graphs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks, memory
+from pyhybrid.checks import InputError
+from pyhybrid.contraction import contract
+from pyhybrid.kernels.eager_index import expand
+from pyhybrid.pattern import Pattern
+from pyhybrid.sparse import SparseTensor
+
+Sizes = Sequence[int] | Tensor | None
+
+
+def _edges(A: SparseTensor) -> Pattern:
+    if checks.instance(A, SparseTensor, "A").sparse_dim != 2 or A.shape[0] != A.shape[1]:
+        raise InputError(f"A has the sparse shape {list(A.sparseshape)}; it must be [nodes, nodes]")
+    return A._structure
+
+
+def _distances(edges: Tensor, nodes: int, hops: int) -> Tensor:
+    from pyhybrid.kernels.cpu import search  # importing Numba takes a while
+
+    return search.distances(edges.cpu(), nodes, hops).to(edges.device)
+
+
+class _Pairs:
+    """All pairs of nodes within each graph, in order."""
+
+    def __init__(self, edges: Pattern, sizes: Sizes) -> None:
+        nodes, device = edges.shape[0], edges.device
+        self.sizes = checks.indices([nodes] if sizes is None else sizes, "sizes", ("graphs",)).to(device, torch.int64)
+        if (self.sizes < 0).any() or self.sizes.sum() != nodes:
+            raise InputError(
+                f"sizes must count the nodes of each graph, {nodes} in all; they add to {self.sizes.sum()}"
+            )
+        count = int(self.sizes.double().square().sum())
+        memory.require(64 * count, device, f"all {count:,} pairs", "use KHop, or pass the sizes of the graphs")
+        starts, lengths = (
+            part.repeat_interleave(self.sizes) for part in (self.sizes.cumsum(0) - self.sizes, self.sizes)
+        )
+        if (starts[edges.tensor[0]] != starts[edges.tensor[1]]).any():
+            raise InputError("an edge of A joins two graphs; sizes must list the graphs in the order of their nodes")
+        self.indices, self._shifts = torch.stack(expand(starts, lengths)), lengths.cumsum(0) - lengths - starts
+
+    def holding(self, coordinates: Tensor, values: Tensor, elsewhere: int) -> Tensor:
+        """Return one value for each pair."""
+        places = self._shifts[coordinates[0]] + coordinates[1]
+        return values.new_full(self.indices.shape[1:], elsewhere).index_put_((places,), values)
+
+
+@dataclass(frozen=True)
+class KHop:
+    """The pairs `(i, j)` with a path of at most `hops` edges from `i` to `j`. Each holds its distance.
+
+    >>> from pyhybrid.data import KHop
+    >>> X = KHop(1)(SparseTensor.from_edge_index([[0, 1], [1, 2]]))
+    >>> X.indices.tolist(), X.values.tolist()
+    ([[0, 0, 1, 1, 2], [0, 1, 1, 2, 2]], [0, 1, 0, 1, 0])
+    """
+
+    hops: int = 3
+
+    def __post_init__(self) -> None:
+        checks.size(self.hops, "hops")
+
+    def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
+        """Return the tuples as `[nodes, nodes]`, int64."""
+        edges = _edges(A)
+        found = _distances(edges.tensor, edges.shape[0], int(self.hops))
+        return SparseTensor(found[:2], found[2].clone(), edges.shape)
+
+
+@dataclass(frozen=True)
+class EdgeRooted:
+    """The triples `(i, j, k)` of an edge `(i, j)` and a node at most `hops` edges from either end, for `I2Conv`.
+
+    Each holds the distances from `i` and from `j` to `k`, with `hops + 1` for any longer one.
+
+    >>> from pyhybrid.data import EdgeRooted
+    >>> EdgeRooted(1)(SparseTensor.from_edge_index([[0], [1]])).values.tolist()
+    [[0, 2], [1, 0]]
+    """
+
+    hops: int = 3
+
+    def __post_init__(self) -> None:
+        checks.size(self.hops, "hops")
+
+    def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
+        """Return the tuples as `[nodes, nodes, nodes, 2]`, int64."""
+        # Counted back from the cap, a distance that is absent from the union is rightly 0.
+        near, edges = KHop(self.hops)(A).unsqueeze(-1) - (self.hops + 1), SparseTensor(A.indices, None, A.sparseshape)
+        return contract("ij,ik->ijk", edges, near).catvalue(contract("ij,jk->ijk", edges, near)) + (self.hops + 1)
+
+
+@dataclass(frozen=True)
+class ShortestPaths:
+    """All pairs `(i, j)` within each graph. Each holds the length of the shortest path from `i` to `j`, or -1.
+
+    With a `cutoff`, longer and missing paths are both `cutoff + 1`, which suits an embedding.
+
+    >>> from pyhybrid.data import ShortestPaths
+    >>> ShortestPaths()(SparseTensor.from_edge_index([[0], [1]])).to_dense().tolist()
+    [[0, 1], [-1, 0]]
+    """
+
+    cutoff: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.size(self.cutoff or 0, "cutoff")
+
+    def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
+        """Return the tuples as `[nodes, nodes]`, int64."""
+        edges = _edges(A)
+        pairs, nodes = _Pairs(edges, sizes), edges.shape[0]
+        found = _distances(edges.tensor, nodes, nodes if self.cutoff is None else int(self.cutoff))
+        values = pairs.holding(found, found[2], -1 if self.cutoff is None else self.cutoff + 1)
+        return SparseTensor(pairs.indices, values, edges.shape)
+
+
+@dataclass(frozen=True)
+class Resistance:
+    """All pairs within each graph. Each holds its resistance distance, or -1 if no path joins it.
+
+    Two neighbours are joined by one unit resistor, whatever the direction and value of their edges.
+
+    >>> from pyhybrid.data import Resistance
+    >>> Resistance()(SparseTensor.from_edge_index([[0, 1, 2], [1, 2, 0]])).to_dense()[0]
+    tensor([0.0000, 0.6667, 0.6667])
+    """
+
+    def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
+        """Return the tuples as `[nodes, nodes]`, of torch's default dtype."""
+        edges = _edges(A)
+        pairs, nodes = _Pairs(edges, sizes), edges.shape[0]
+        both = torch.cat([edges.tensor, edges.tensor.flip(0)], 1)
+        one = torch.ones((), dtype=torch.float64, device=edges.device)
+        adjacent, joined = pairs.holding(both, one, 0), pairs.holding(_distances(both, nodes, nodes), one, 0)
+        values, starts = torch.empty_like(adjacent), pairs.sizes.square().cumsum(0) - pairs.sizes.square()
+        for size in pairs.sizes.unique().tolist():
+            places = starts[pairs.sizes == size, None, None] + torch.arange(size**2, device=one.device).view(size, size)
+            links, same = adjacent[places], joined[places]
+            # Adding the projection onto its null space makes the Laplacian invertible, and changes no distance.
+            inverse = torch.linalg.inv(links.sum(2).diag_embed() - links + same / same.sum(2, keepdim=True))
+            own = inverse.diagonal(0, 1, 2)
+            values[places] = (own[:, :, None] + own[:, None] - (inverse + inverse.mT)).where(same > 0, -1)
+        return SparseTensor(pairs.indices, values.to(torch.get_default_dtype()), edges.shape)

@@ -1,0 +1,18 @@
+"""Higher-order GNN layers and pooling, for sparse and masked tensors alike."""
+
+from pyhybrid.nn.layers import DSSGNNConv, GNNAKConv, I2Conv, NGNNConv, PPGNConv, SSWLConv, SUNConv
+from pyhybrid.nn.mlp import MLP
+from pyhybrid.nn.pooling import pool_nodes, pool_tuples
+
+__all__ = [
+    "MLP",
+    "DSSGNNConv",
+    "GNNAKConv",
+    "I2Conv",
+    "NGNNConv",
+    "PPGNConv",
+    "SSWLConv",
+    "SUNConv",
+    "pool_nodes",
+    "pool_tuples",
+]

@@ -1,0 +1,29 @@
+"""Moves between a tensor and its entries alone, so that padding is never computed on."""
+
+from typing import Any
+
+from torch import Tensor
+
+from pyhybrid import derive
+from pyhybrid.aggregate import aggregate
+from pyhybrid.equation import letters
+from pyhybrid.masked import MaskedTensor
+from pyhybrid.sparse import SparseTensor
+
+
+def packed(tensor: SparseTensor | MaskedTensor) -> SparseTensor:
+    """Return the entries as a sparse tensor without a fill value."""
+    if isinstance(tensor, MaskedTensor):
+        return tensor.to_sparse()
+    tensor._factors("a layer")
+    return tensor if tensor._fill is None else tensor._unfilled()
+
+
+def unpacked(rows: Tensor, entries: SparseTensor, like: Any) -> Any:
+    """Return a tensor of the kind of `like`, whose packed `entries` hold `rows`."""
+    if isinstance(like, MaskedTensor):
+        labels = letters(like.masked_dim)
+        rows = aggregate(
+            derive.plan_onto(f"{labels}->{labels}", like._structure, entries._structure), rows, None, "sum"
+        )
+    return like._result(like._structure, rows, zeroed=True)
