@@ -1,6 +1,8 @@
 """Sparse and masked tensors for PyTorch, with fused products and reductions."""
 
-from pyhybrid import containers, data, library, nn  # noqa: F401  (containers and library register with torch)
+import torch
+
+from pyhybrid import data, library, nn  # noqa: F401  (library registers the operators)
 from pyhybrid.bilinear import Bilinear
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
@@ -20,6 +22,8 @@ from pyhybrid.products import (
 from pyhybrid.segments import coalesce, ptr2batch, torch_scatter_reduce
 from pyhybrid.sparse import SparseTensor
 from pyhybrid.terms import filterind, spsphadamard_ind, spspmm_ind
+
+torch.serialization.add_safe_globals([MaskedTensor, SparseTensor, data.Batch])
 
 __version__ = "0.1.0"
 

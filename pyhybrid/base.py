@@ -1,5 +1,6 @@
 """What sparse and masked tensors share: a structure, values on its entries, and most operations."""
 
+import copyreg
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -7,13 +8,13 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, metadata, saving
-from pyhybrid.aggregate import aggregate
+from pyhybrid import checks, containers, derive, metadata, saving
+from pyhybrid.aggregate import aggregate, is_integral
 from pyhybrid.broadcast import diagonal, padded, spread, trimmed
 from pyhybrid.checks import Dims, InputError
 from pyhybrid.equation import letters, result_shape, without
 from pyhybrid.metadata import Member, Members
-from pyhybrid.modes import tracing
+from pyhybrid.modes import has_derivative, innermost, tracing
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern
 
 S = TypeVar("S", Pattern, Mask)
@@ -33,13 +34,22 @@ class HybridTensor(Generic[S]):
     _attrs: dict[Any, Any] | None = None
     _members: Members | None = None
     #: The instance attributes that belong to the library. Any others are a subclass's.
-    _FIELDS = frozenset({"_structure", "_values", "_fill", "_attrs", "_members", "_zeroed", "_padvalue"})
+    _FIELDS = frozenset({"_structure", "_values", "_fill", "_attrs", "_members", "_zeroed", "_padvalue", "_leaves"})
+    #: The names of a subclass's slots.
+    _SLOTS: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._SLOTS = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
+        containers.register(cls)
 
     def _like(self, structure: S, values: Tensor | None) -> Self:
         """Return a tensor of this class with other contents, which are known to fit each other."""
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
         other._structure, other._values = structure, values
+        if self._SLOTS:
+            other._adopt(self._attributes())
         if self._attrs is not None:
             other._attrs = dict(self._attrs)
         if self._members is not None:
@@ -76,7 +86,7 @@ class HybridTensor(Generic[S]):
         if single:
             other = object.__new__(present[0].kind)
             vars(other).update({name: value for name, value in vars(self).items() if name in self._FIELDS})
-            vars(other).update(present[0].attributes)
+            other._adopt(present[0].attributes)
         other._members = None if single or not present else members
         other._attrs = metadata.common([member.attrs for member in present] or [{}]) | self.attrs
         return other
@@ -88,7 +98,13 @@ class HybridTensor(Generic[S]):
         return [member._replace(attrs=member.attrs | self.attrs) for member in self._members.table]
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS}
+        slots = {name: getattr(self, name) for name in self._SLOTS if hasattr(self, name)}
+        return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS} | slots
+
+    def _adopt(self, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            if name not in self._FIELDS:
+                object.__setattr__(self, name, value)
 
     def _converted(self, structure: Any, values: Tensor) -> Any:
         """Return a tensor of the other kind, of the same shape and with this one's metadata."""
@@ -113,8 +129,9 @@ class HybridTensor(Generic[S]):
         shape = padded(given.shape, self.ndim)
         if len(shape) > self.ndim or any(size not in (1, full) for size, full in zip(shape, self.shape, strict=True)):
             raise InputError(f"fill_value has shape {list(given.shape)}; it must broadcast over {list(self.shape)}")
-        if not torch.can_cast(given.dtype, self.dtype) and (
-            given.is_complex() or (given.to(self.dtype) != given).any()
+        narrowing = is_integral(self.dtype) and given.dtype is not self.dtype
+        if (given.is_complex() and not self.dtype.is_complex) or (
+            narrowing and (given.to(self.dtype).to(given.dtype) != given).any()
         ):
             raise InputError(f"fill_value is {fill!r}, which {self.dtype} cannot hold; convert the tensor first")
         other._fill = trimmed(given.to(self.device, self.dtype).reshape(shape))
@@ -146,9 +163,11 @@ class HybridTensor(Generic[S]):
         """Return the values for something that passes over the absent entries, as it may if they are zeros."""
         if isinstance(self._fill, Tensor):
             message = f"{user} needs a fill value of 0 or None; call .to_dense(), or drop it with .with_fill(None)"
+            if has_derivative(self._fill):
+                raise InputError(f"this fill value has a derivative, but {message}")
             if tracing():
                 torch._assert_async(~self._fill.any(), message)
-            elif self._fill.any():
+            elif innermost(self._fill).any():
                 raise InputError(message)
         return self._values
 
@@ -266,8 +285,7 @@ class HybridTensor(Generic[S]):
                 self._members = Members.restored(arguments["members"], self.shape, CLASSES[type(self._structure)])
             return self._structure.tensor
 
-        attributes = saving.restore(state, construct)
-        vars(self).update({name: value for name, value in attributes.items() if name not in self._FIELDS})
+        self._adopt(saving.restore(state, construct))
 
     def with_values(self, values: Tensor) -> Self:
         """Return a tensor with the same entries, and so the same plans, but other values of any dense shape.

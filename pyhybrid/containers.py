@@ -1,14 +1,9 @@
-"""Lets `torch.load` and `torch.func` handle both tensor classes."""
+"""Lets `torch.func` and `torch.export` take the tensor classes apart and put them together."""
 
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-
-from pyhybrid.masked import MaskedTensor
-from pyhybrid.sparse import SparseTensor
-
-torch.serialization.add_safe_globals([MaskedTensor, SparseTensor])
 
 
 class _Template:
@@ -16,9 +11,14 @@ class _Template:
 
     def __init__(self, tensor: Any) -> None:
         # Indices are no leaves: a transform would try to differentiate them.
-        self.leaves = [name for name in ("_values", "_fill") if isinstance(getattr(tensor, name), torch.Tensor)]
-        self.tensor = tensor._like(tensor._structure, None)
-        self.tensor._fill, self.tensor._members = None if "_fill" in self.leaves else tensor._fill, None
+        found = [name for name in ("_values", "_fill") if isinstance(getattr(tensor, name), torch.Tensor)]
+        self.leaves = getattr(tensor, "_leaves", found)
+        self.tensor = object.__new__(type(tensor))
+        self.tensor._adopt(tensor._attributes())
+        kept = {
+            name: value for name, value in vars(tensor).items() if name not in (*self.leaves, "_members", "_leaves")
+        }
+        vars(self.tensor).update(kept)
         self.members = tensor._members
 
     def __eq__(self, other: object) -> bool:
@@ -43,14 +43,17 @@ def _unflatten(leaves: Any, template: _Template) -> Any:
     for name, leaf in zip(template.leaves, leaves, strict=True):
         setattr(tensor, name, leaf)
     tensor._members = template.members
+    if not all(isinstance(getattr(tensor, name), torch.Tensor) for name in template.leaves):
+        tensor._leaves = template.leaves  # torch also fills the leaves with other things, such as `in_dims`
     return tensor
 
 
-for _kind in (MaskedTensor, SparseTensor):
+def register(kind: type) -> None:
+    """Register a class, which its subclasses don't inherit."""
     pytree.register_pytree_node(
-        _kind,
+        kind,
         _flatten,
         _unflatten,
-        serialized_type_name=f"pyhybrid.{_kind.__name__}",
+        serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
         flatten_with_keys_fn=_flatten_with_keys,
     )

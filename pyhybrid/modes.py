@@ -53,6 +53,20 @@ def unwrapped(index: torch.Tensor) -> torch.Tensor:
     return index
 
 
+def innermost(values: torch.Tensor) -> torch.Tensor:
+    """Return the real tensor inside any wrappers of `torch.func`, with the dims of every `vmap`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(values):
+        values = torch._C._functorch.get_unwrapped(values)
+    return values
+
+
+def has_derivative(values: torch.Tensor) -> bool:
+    """Tell whether either mode of differentiation follows a tensor."""
+    if values.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(values).tangent is not None
+
+
 def lasting(build: Callable[..., T], *arguments: Any) -> T:
     """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
     if torch.compiler.is_dynamo_compiling():

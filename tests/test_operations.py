@@ -187,10 +187,14 @@ def test_a_huge_tensor_stays_sparse():
     assert t.permute(3, 2, 1, 0)[4, :, ::2].indices.tolist() == [[3], [1], [1]]
     assert torch.stack([t, t], 1).flatten(0, 1)[[10, 2]].values.tolist() == [2, 1]
     assert (t.with_fill(0) * 2 + 1).amax().item() == 5
+    close(t.log_softmax(-1).values, [0, 0])
+    assert (t.with_fill(0) * torch.ones(size, 1) * torch.ones(size) + 1)[1, 2, 3, 4].sum().item() == 2
     rows = SparseTensor([[0, 1], [0, 0]], [1.0, 2.0], (size, size), fill_value=torch.ones(size, 1))
     close(rows.sum(0)[:2], [size + 1, size])
     with pytest.raises(InputError, match=r"call .to_dense\(\) first"):
         rows * torch.ones(size)
+    with pytest.raises(InputError, match=r"call .to_dense\(\) first"):
+        rows.flatten()
 
 
 def test_compile():
@@ -205,6 +209,58 @@ def test_compile():
             torch.compile(lambda t: normalised(t[1:, [0, 2]]), backend="aot_eager")(t).to_dense(),
             normalised(t[1:, [0, 2]]).to_dense(),
         )
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+def test_compiled_operators_keep_the_order_of_their_operands(kind):
+    def operators(a, b):
+        return [a - b, a / b, a**b, a % b, a // b, a < b, a == b, torch.stack([t, t]).var(0), torch.matmul(a, b)]
+
+    def updated(a, b):
+        a -= b
+        a /= b
+        return [a @ b, b @ a]
+
+    t, x = sample((3, 3), ties=False).build(kind).abs(), torch.rand(3, 3, dtype=torch.float64)
+    for function, operands in ((operators, (t, x)), (operators, (x, t)), (updated, (t, x))):
+        torch.compiler.reset()
+        compiled = torch.compile(function, fullgraph=function is operators, backend="aot_eager")
+        for actual, expected in zip(compiled(*operands), function(*operands), strict=True):
+            close(actual.to_dense(), expected.to_dense())
+
+
+def test_a_product_takes_a_zero_fill_only_without_a_derivative():
+    x, weights = torch.tensor([[0.0, 2], [3, 0]]), torch.zeros(2, 1, requires_grad=True)
+    t = SparseTensor.from_dense(x)
+    close(torch.autograd.grad(((t * weights) @ x).sum(), weights)[0], [[6], [6]])
+    close(torch.func.vmap(lambda scale: (t * scale) @ x)(x), (x * x[:, None]) @ x)
+    with pytest.raises(InputError, match="has a derivative"):
+        (t + weights) @ x
+
+
+def test_transforms_take_and_return_tensors():
+    class Slotted(SparseTensor):
+        __slots__ = ("unit",)
+
+    t, x = Slotted([[0, 1], [1, 0]], [1.0, 2.0]), torch.randn(3, 2)
+    t.unit = "m"
+    close(torch.func.vmap(lambda A, v: A @ v, in_dims=(None, 0))(t, x), x @ t.to_dense().T)
+    gradient = torch.func.grad(lambda A: A.square().sum())(t)
+    assert (gradient.values.tolist(), gradient.unit, t.T.unit, torch.stack([t, t])[0].unit) == ([2, 4], "m", "m", "m")
+
+
+def test_a_plain_tensor_is_never_replaced_in_place():
+    for update in (
+        operator.iadd,
+        operator.isub,
+        operator.imul,
+        operator.itruediv,
+        operator.ipow,
+        operator.imod,
+        operator.ifloordiv,
+    ):
+        with pytest.raises(InputError, match="to_dense"):
+            update(torch.ones(2), SparseTensor([[1]]))
 
 
 T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
@@ -224,6 +280,7 @@ T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
         (lambda: F.dropout(T.with_fill(1)), InputError, "fill value of 0 or None"),
         (lambda: T.with_fill(torch.ones(3)), InputError, "must broadcast"),
         (lambda: T.long().with_fill(0.5), InputError, "cannot hold"),
+        (lambda: T.to(torch.int8).with_fill(300), InputError, "cannot hold"),
         (lambda: bool(T), InputError, "not one number"),
         (lambda: T[2], IndexError, "out of range for dim 0"),
         (lambda: T[:, torch.tensor([-3])], IndexError, "out of range for dim 1"),

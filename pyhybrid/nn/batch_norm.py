@@ -55,7 +55,7 @@ class _NormalisedReLU(torch.autograd.Function):
         if torch.is_grad_enabled() or transformed(upstream):
             # Higher derivatives go through torch's own.
             pull = torch.func.vjp(
-                lambda *inputs: F.batch_norm(inputs[0], None, None, *inputs[1:], True, 0, ctx.eps).relu(),
+                lambda x, w, b: F.batch_norm(x, None, None, w, b, True, 0, ctx.eps).relu(),
                 rows,
                 weight,
                 bias,

@@ -13,7 +13,9 @@ from pyhybrid.operations import elementwise, extrema, fills, indexing, joining, 
 from pyhybrid.operations.reductions import reduced
 
 #: These act on the union of their operands' entries.
-ADDITIVE = frozenset("add sub subtract rsub logical_or logical_xor bitwise_or bitwise_xor".split())  # noqa: SIM905
+ADDITIVE = frozenset(
+    "add sub subtract rsub __rsub__ logical_or logical_xor bitwise_or bitwise_xor __or__ __xor__".split()  # noqa: SIM905
+)
 ELEMENTWISE = ADDITIVE | frozenset(
     """
     abs absolute acos acosh angle asin asinh atan atan2 atanh bitwise_and bitwise_not ceil celu clamp clamp_max
@@ -24,6 +26,7 @@ ELEMENTWISE = ADDITIVE | frozenset(
     multiply nan_to_num ne neg negative not_equal ones_like positive pow rad2deg real reciprocal relu relu6 remainder
     round rsqrt selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign sqrt square tan tanh
     tanhshrink threshold _threshold true_divide trunc where xlogy zeros_like full_like addcmul addcdiv
+    __and__ __eq__ __floordiv__ __rdiv__ __rfloordiv__ __rmod__ __rpow__
     """.split()  # noqa: SIM905
 )
 
@@ -126,6 +129,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         for name in ("reshape", "flatten", "unflatten", "permute", "transpose", "t", "movedim", "squeeze", "unsqueeze")
     },
 }
+_ON_PLAIN = frozenset("__getitem__ __setitem__ __iand__ __ior__ __ixor__ __imod__ __ifloordiv__ __ipow__".split())  # noqa: SIM905
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -137,6 +141,12 @@ def call(function: Any, arguments: Sequence[Any], given: dict[str, Any]) -> Any:
     keywords = {_SYNONYMS.get(key, key): value for key, value in given.items() if key != "inplace"}
     if keywords.pop("out", None) is not None:
         raise InputError(f"{name} got out=, but sparse and masked tensors never change; use the returned one")
+    if function is torch.Tensor.matmul and torch.compiler.is_dynamo_compiling():
+        # Dynamo turns both `t @ x` and `x @ t` into `x.matmul(t)`. Outside the graph, Python keeps them apart.
+        torch._dynamo.graph_break("Write torch.matmul(a, b) in place of a @ b to keep the product in the graph")
+    if name in _ON_PLAIN or (name.endswith("_") and not name.endswith("__")):
+        # As a TypeError, this would make `x += t` rebind `x` and leave its memory as it was.
+        raise InputError(f"{name} cannot take a sparse or masked tensor; pass its .to_dense()")
     if name in ELEMENTWISE and not (name == "where" and len(arguments) + len(keywords) == 1):
         return elementwise.applied(function, arguments, keywords, name in ADDITIVE)
     if name not in FUNCTIONS:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyhybrid import checks, derive
 from pyhybrid.aggregate import aggregate, counts
 from pyhybrid.base import HybridTensor, leading
-from pyhybrid.broadcast import common_shape, padded, spread, trimmed
+from pyhybrid.broadcast import common_shape, padded, spread
 from pyhybrid.checks import InputError
 from pyhybrid.equation import letters, narrowed
 from pyhybrid.operations import fills, indexing, shapes
@@ -65,14 +65,21 @@ def _is_number(operand: Any) -> bool:
     return not operand.ndim if isinstance(operand, Tensor) else not isinstance(operand, HybridTensor)
 
 
-def _fill(function: Callable[..., Tensor], operands: list[Any], result: HybridTensor[Any], additive: bool) -> Tensor:
+def _fill(function: Callable[..., Tensor], operands: list[Any], result: HybridTensor[Any], additive: bool) -> Any:
     parts = [part._fills() if isinstance(part, HybridTensor) else part for part in operands]
     arrays = [part for part in parts if isinstance(part, Tensor)]
     shape, pattern = common_shape(*[part.shape for part in arrays]), result._structure
     fills.require_small(shape, result._values, *arrays)
     if not additive and any(map(fills.is_exposed, arrays)):
         parts = fills.guarded(parts, fills.absent(pattern, shape[: len(pattern.shape)], len(shape)) > 0)
-    return trimmed(function(*parts).to(result.dtype))
+    return fills.settled(function(*parts).to(result.dtype), _absorbs(function, operands))
+
+
+def _absorbs(function: Any, operands: list[Any]) -> bool:
+    """Tell whether a fill value of 0 is multiplied or divided, so that no derivative passes through it."""
+    name = getattr(function, "__name__", "")
+    scaled = operands if name in ("mul", "multiply") else operands[:1] if name in ("div", "divide", "truediv") else []
+    return any(isinstance(getattr(part, "_fill", None), int) for part in scaled)
 
 
 def _lined_up(operands: list[Any]) -> tuple[list[Any], Shape]:

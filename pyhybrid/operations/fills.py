@@ -13,7 +13,7 @@ from pyhybrid.base import H, HybridTensor
 from pyhybrid.broadcast import trimmed
 from pyhybrid.checks import InputError
 from pyhybrid.equation import letters, narrowed
-from pyhybrid.modes import under_transform
+from pyhybrid.modes import tracing, under_transform
 from pyhybrid.ops import AnyPlan, wants_gradient
 from pyhybrid.pattern import Full, Pattern
 from pyhybrid.plan import Shape
@@ -31,8 +31,8 @@ def require_small(shape: Sequence[int], *inputs: Tensor | None) -> None:
     """Refuse to make a sparse tensor dense unasked."""
     if not is_small(shape, *inputs):
         raise InputError(
-            f"the fill value would have to vary over a dense tensor of shape {list(shape)}; call .to_dense() first, "
-            "or act on the stored entries alone with .with_fill(None)"
+            f"the fill value, or a stack's attrs, would vary over the dense shape {list(shape)}; "
+            "call .to_dense() first, or act on the stored entries alone with .with_fill(None)"
         )
 
 
@@ -70,13 +70,21 @@ def guarded(operands: Sequence[Any], used: Tensor) -> list[Any]:
     return [torch.where(used, part, 1) if is_exposed(part) else part for part in operands]
 
 
+def settled(fill: Tensor, constant: bool) -> Tensor | int:
+    """Return a computed fill value as it is kept: as the number 0, if it is that and has no derivative."""
+    fill = trimmed(fill.detach() if constant else fill)
+    if tracing() or under_transform() or fill.requires_grad or not (fill.is_cpu or fill.ndim) or fill.any():
+        return fill
+    return fill if not fill.ndim and fill.is_floating_point() and fill.signbit() else 0
+
+
 def dense_fill(tensor: HybridTensor[Any]) -> Tensor:
     """Return the fill value with the whole dense shape."""
     fill = tensor._fills()
-    return fill.expand(*fill.shape[: len(tensor._structure.shape)], *tensor.denseshape)
+    return fill.expand(fill.shape[: len(tensor._structure.shape)] + tensor.denseshape)
 
 
-def mapped(tensor: H, function: Callable[[Tensor], Tensor]) -> H:
+def mapped(tensor: H, function: Callable[[Tensor], Tensor], linear: bool = False) -> H:
     """Apply a function that acts on trailing dense dims to the values, and to the fill value."""
     result = tensor._like(tensor._structure, function(tensor._entries()))
     if tensor._fill is not None:
@@ -85,5 +93,5 @@ def mapped(tensor: H, function: Callable[[Tensor], Tensor]) -> H:
             (fill,) = guarded(
                 [fill], absent(tensor._structure, fill.shape[: len(tensor._structure.shape)], fill.ndim) > 0
             )
-        result._fill = trimmed(function(fill))
+        result._fill = settled(function(fill), linear and isinstance(tensor._fill, int))
     return result

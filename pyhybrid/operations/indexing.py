@@ -60,8 +60,8 @@ def _item(item: Any, device: torch.device) -> Any:
             return item
     elif not isinstance(item, str):
         index = checks.tensor(item, "the index")
-        if index.ndim and index.dtype is torch.bool:
-            return index.to(device)
+        if index.ndim and index.dtype in (torch.bool, torch.uint8):
+            return index.to(device, torch.bool)
         if index.dtype is not torch.bool:
             index = checks.indices(index, "the index", ("size",) * index.ndim)
             return index.to(device, torch.int64) if index.ndim else int(index)

@@ -104,16 +104,15 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
         common = list(common_shape(*[array.shape[:dim] + (1,) + array.shape[dim + 1 :] for array in arrays]))
         sizes = [[*common[:dim], 1 if new else part.shape[dim], *common[dim + 1 :]] for part in parts]
         common[dim] = result.shape[dim]
-        if arrays[0].dtype is result.dtype:
-            fills.require_small(common, values, *arrays)
-        memory.require(8 * common[dim], arrays[0].device, "the record of the joined tensors", "give them equal attrs")
+        fills.require_small(common, values, *arrays)
         return trimmed(torch.cat([array.expand(size) for array, size in zip(arrays, sizes, strict=True)], dim))
 
     if any(isinstance(part._fill, Tensor) for part in parts):
         given = [trimmed(part._fills()).to(result.dtype) for part in parts]
         constant = not any(fill.ndim or fill.requires_grad or fill != given[0] for fill in given)
         result._fill = given[0] if constant else side_by_side(given)
-    table, ids = list[metadata.Member](), []
+    table: list[metadata.Member] = []
+    ids = []
     for part in parts:
         ids.append((len(table), part._members))
         table += part._member_table()

@@ -33,7 +33,7 @@ def matmul(input: Any, other: Any) -> Any:
             "to contract a sparse dim and broadcast the dense ones, use spmm or contract"
         )
     if isinstance(a, HybridTensor) and a.dense_dim and isinstance(b, Tensor) and b.ndim <= 2:
-        return fills.mapped(a, b.__rmatmul__)
+        return fills.mapped(a, b.__rmatmul__, linear=True)
     # The columns of the second operand can stay a dense dim, which the kernels vectorise.
     columns = int(b.ndim > 1 and (isinstance(b, Tensor) or b.dense_dim > 0))
     a = a if isinstance(a, Tensor) else shapes.with_structural(a, a.ndim)
@@ -60,7 +60,7 @@ def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
     if isinstance(input, HybridTensor) and input.dense_dim and isinstance(weight, Tensor):
         if input.shape[-1] != weight.shape[-1]:
             raise InputError(f"the last dim has size {input.shape[-1]}, but the weight takes {weight.shape[-1]}")
-        return fills.mapped(input, lambda values: F.linear(values, weight, bias))
+        return fills.mapped(input, lambda values: F.linear(values, weight, bias), linear=bias is None)
     result = matmul(input, weight.t())
     if bias is None:
         return result

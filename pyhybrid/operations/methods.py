@@ -44,7 +44,7 @@ def _cast(dtype: torch.dtype) -> Method:
 
 
 def _listed(arguments: tuple[Any, ...]) -> Sequence[int]:
-    return arguments[0] if len(arguments) == 1 and not isinstance(arguments[0], int) else arguments
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
 
 
 class TensorLike(HybridTensor[S]):
@@ -93,6 +93,12 @@ class TensorLike(HybridTensor[S]):
     def __float__(self) -> float:
         return builtins.float(self._single())
 
+    def __int__(self) -> int:
+        return builtins.int(self._single())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
     def item(self) -> Any:
         """Return the only element as a Python number."""
         return self._single().item()
@@ -101,15 +107,15 @@ class TensorLike(HybridTensor[S]):
         """Take the gradients of the only element; see `torch.Tensor.backward`."""
         self._single().backward(*args, **kwargs)
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *sizes: Any, shape: Any = None) -> Self:
         """See `torch.reshape`. Dense dims that merge with sparse or masked ones become such."""
-        return shapes.reshape(self, _listed(shape))
+        return shapes.reshape(self, _listed(sizes) if shape is None else shape)
 
     view = reshape
 
-    def permute(self, *dims: Any) -> Self:
+    def permute(self, *order: Any, dims: Any = None) -> Self:
         """See `torch.permute`. A dense dim that gets in front of a sparse or masked one becomes such."""
-        return shapes.permute(self, _listed(dims))
+        return shapes.permute(self, _listed(order) if dims is None else dims)
 
     @property
     def T(self) -> Self:
@@ -133,7 +139,7 @@ class TensorLike(HybridTensor[S]):
         """Return the tensor on a GPU."""
         return self.to(device)
 
-    def add(self, tarX: Any, samesparse: bool | None = None) -> Self:
+    def add(self, tarX: Any, samesparse: bool | None = None, *, alpha: Any = 1) -> Self:
         """Add on the union of the entries, as `+` does. `samesparse=True` also checks that both have the same ones.
 
         >>> SparseTensor([[0]], [1.0], (3,)).add(SparseTensor([[0, 2]], [2.0, 4.0])).to_dense()
@@ -141,7 +147,7 @@ class TensorLike(HybridTensor[S]):
         """
         if isinstance(tarX, HybridTensor) or samesparse is not None:
             (tarX,) = self._alike([tarX], samesparse)
-        return elementwise.combined(torch.add, self, tarX, additive=True)
+        return elementwise.applied(torch.add, (self, tarX), {} if alpha == 1 else {"alpha": alpha}, True)
 
     def catvalue(self, tarX: Self | Iterable[Self], samesparse: bool | None = None) -> Self:
         """Join with one tensor or several along the last dense axis, on the union of the entries, with zeros.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, memory
+from pyhybrid import checks, derive
 from pyhybrid.aggregate import aggregate
 from pyhybrid.base import H
 from pyhybrid.checks import InputError
@@ -56,10 +56,8 @@ def permute(input: H, dims: Sequence[int]) -> H:
 
 def transpose(input: H, dim0: int, dim1: int) -> H:
     """Exchange two dims."""
-    order = list(range(input.ndim))
-    first, second = checks.dim(dim0, input.ndim, "dim0"), checks.dim(dim1, input.ndim, "dim1")
-    order[first], order[second] = second, first
-    return permute(input, order)
+    first, second = checks.dim(dim0, input.ndim or 1, "dim0"), checks.dim(dim1, input.ndim or 1, "dim1")
+    return permute(input, [second if dim == first else first if dim == second else dim for dim in range(input.ndim)])
 
 
 def t(input: H) -> H:
@@ -113,9 +111,7 @@ def reshaped(tensor: H, shape: Shape, count: int) -> H:
         for sources, targets in _groups(old, shape):
             if any(size != 1 for size in array.shape[sources]):
                 before[sources], after[targets] = old[sources], shape[targets]
-        if array is tensor._fill or array._base is tensor._fill:
-            fills.require_small(after, array, values)
-        memory.require(8 * math.prod(after), array.device, "the record of the stacked tensors", "unbind them first")
+        fills.require_small(after, array, values)
         return array.expand(before).reshape(after)
 
     return tensor._moved(structure, values, move)

@@ -58,32 +58,41 @@ def _sizes(tensor: HybridTensor[Any], dims: Dims) -> Tensor:
 def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: bool, root: bool) -> Any:
     """Return the variance or its `root`: 0 for an empty group, and as in torch NaN for one that is too small."""
     x, dtype = _floats(tensor)
+    real = dtype.to_real() if dtype.is_complex else dtype
     if _is_dense(x, dims):
         plain: Any = torch.std if root else torch.var
         dense = fills.mapped(
             x, lambda values: plain(values, _from_end(x, dims), correction=correction, keepdim=keepdim)
         )
-        return dense.to(dtype.to_real())
+        return dense.to(real)
     sizes, mean = _sizes(x, dims), _plain(reduced(x, "mean", dims, True))
     squares = combined(lambda values, mean: ((change := values - mean) * change.conj()).real, x, mean)
 
     def finish(sums: Tensor) -> Tensor:
         result = sums / torch.where(sizes > 0, (sizes - correction).clamp_min(0), 1).to(sums.dtype)
         # The root has no derivative at 0, where torch gives a gradient of 0.
-        return (torch.where(result == 0, 0, result.where(result != 0, 1).sqrt()) if root else result).to(
-            dtype.to_real()
-        )
+        return (torch.where(result == 0, 0, result.where(result != 0, 1).sqrt()) if root else result).to(real)
 
     return _finished(reduced(squares, "sum", dims, True), finish, dims, keepdim)
 
 
-def _shift(x: HybridTensor[Any], dims: Dims) -> Tensor:
+def _groups(x: HybridTensor[Any], reduction: str, dims: Dims) -> Any:
+    """Reduce for broadcasting back: to a plain tensor, unless that would be far larger than `x`."""
+    groups = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return (
+        _plain(reduced(x, reduction, dims, True))
+        if fills.is_small(groups, x._values)
+        else reduced(x, reduction, dims, True, True)
+    )
+
+
+def _shift(x: Any, dims: Dims) -> Any:
     """Return what to subtract so that no exponential overflows."""
-    return _plain(reduced(x.detach(), "max", dims, True)).nan_to_num(0, 0, 0)
+    return _groups(torch.real(x.detach()), "max", dims).nan_to_num(0, 0, 0)
 
 
-def _nonzero(sums: Tensor) -> Tensor:
-    return sums.where(sums != 0, 1)
+def _nonzero(sums: Any) -> Any:
+    return torch.where(sums != 0, sums, 1)
 
 
 def logsumexp(tensor: HybridTensor[Any], dims: Dims, keepdim: bool) -> Any:
@@ -93,10 +102,12 @@ def logsumexp(tensor: HybridTensor[Any], dims: Dims, keepdim: bool) -> Any:
     def finish(sums: Tensor, shift: Tensor) -> Tensor:
         return torch.where(sums == 0, -torch.inf, _nonzero(sums).log() + shift).to(dtype)
 
-    if _is_dense(x, dims) and math.prod(x.denseshape):
+    if _is_dense(x, dims):
 
         def dense(values: Tensor) -> Tensor:
-            shift = values.detach().amax(_from_end(x, dims), True).nan_to_num(0, 0, 0)
+            if not values.numel():
+                return values.logsumexp(_from_end(x, dims), keepdim).to(dtype)
+            shift = values.detach().real.amax(_from_end(x, dims), True).nan_to_num(0, 0, 0)
             result = finish((values - shift).exp().sum(_from_end(x, dims), True), shift)
             return result if keepdim else result.squeeze(_from_end(x, dims))
 
@@ -121,7 +132,7 @@ def softmax(tensor: HybridTensor[Any], dim: int, log: bool) -> Any:
         return x._like(x._structure, _Softmax.apply(x._stored(), x._structure, dim).to(dtype))
     shifted = combined(torch.sub, x, _shift(x, (dim,)))
     powers = combined(torch.exp, shifted)
-    sums = _nonzero(_plain(reduced(powers, "sum", (dim,), True)))
+    sums = _nonzero(_groups(powers, "sum", (dim,)))
     return (combined(torch.sub, shifted, sums.log()) if log else combined(torch.div, powers, sums)).to(dtype)
 
 
