@@ -1,14 +1,17 @@
-# `make demo` and `make test` each build their own virtual environment. Pass options as ARGS="...".
+# Each target builds the virtual environment that it needs. Pass options as ARGS="...".
 PYTHON ?= python3
 TRITON := triton==3.6.0
 
-.PHONY: demo test test-env
+.PHONY: demo test docs test-env
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/molecules.py $(ARGS)
 
 test: test-env
 	.venv-test/bin/python -m pytest $(ARGS)
+
+docs: test-env
+	.venv-test/bin/python -m mkdocs build
 
 test-env: .venv-test/.installed
 

@@ -12,7 +12,16 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log 
 import torch
 
 import pyhybrid
-from benchmarks import limits, masked_products, operations, reductions, sparse_products, training, vector_products
+from benchmarks import (
+    limits,
+    masked_products,
+    operations,
+    reductions,
+    sparse_products,
+    sweep,
+    training,
+    vector_products,
+)
 from benchmarks.harness import measure
 from benchmarks.inputs import Source
 
@@ -23,6 +32,7 @@ def main() -> None:
     """Run the rows that the command line chooses."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="TEXT", help="run the rows whose names hold one of these")
+    parser.add_argument("--sweep", action="store_true", help="time every kind of call on untuned inputs instead")
     parser.add_argument("--molecules", type=Path, metavar="CSV", help="SMILES to use in place of RDKit's NCI set")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
@@ -43,7 +53,9 @@ def main() -> None:
     print(f"torch {torch.__version__}, {pyhybrid.active_kernels(options.device)} kernels on {options.device}, ", end="")
     print(f"{options.threads} threads, molecules from {source.name}\n")
     print("| Workload | ms | MB | Fastest peer | Its ms | Its MB | Ratio | Target |\n|---|--:|--:|---|--:|--:|--:|--:|")
-    for row in (row for suite in SUITES for row in suite.rows(source) if chosen(row.name)):
+    for row in (
+        row for suite in ([sweep] if options.sweep else SUITES) for row in suite.rows(source) if chosen(row.name)
+    ):
         found = measure(row, options.device, options.seconds, options.skip)
         target = row.target if options.device.type == "cpu" else row.gpu_target
         verdict = "" if target is None else f"{target}×" + (" missed" if found.ratio < target else "")
@@ -59,7 +71,7 @@ def main() -> None:
     if len(steps) == len(training.LAYERS):
         mean = statistics.geometric_mean(steps)
         print(f"| training step, geometric mean | | | | | | {mean:.1f}× | 2.5×{' missed' * (mean < 2.5)} |")
-    if chosen("limits") and options.device.type == "cpu":
+    if chosen("limits") and not options.sweep and options.device.type == "cpu":
         print("\n| Limit | Measured | At most |\n|---|--:|--:|")
         for name, value, limit in (*limits.start_up(), *limits.growth(options.device), *training.sampling(source)):
             print(f"| {name} | {value:.2f} | {limit}{' missed' if value > limit else ''} |")

@@ -23,6 +23,8 @@ class Row(NamedTuple):
     gpu_target: float | None = None
     #: Brings a contender's result into a form that can be compared, outside the timing.
     canonical: Callable[[Any], Any] = lambda result: result
+    #: How far results may differ. Peers add bfloat16 in bfloat16.
+    tolerance: float = 2e-3
 
 
 class Measurement(NamedTuple):
@@ -69,7 +71,12 @@ def measure(row: Row, device: torch.device, seconds: float, skip: Sequence[str] 
     expected = row.canonical(contenders["pyhybrid"]())
     for name, call in list(contenders.items())[1:]:
         torch.testing.assert_close(
-            row.canonical(call()), expected, rtol=2e-3, atol=2e-3, check_dtype=False, msg=f"{name}: {{}}".format
+            row.canonical(call()),
+            expected,
+            rtol=row.tolerance,
+            atol=row.tolerance,
+            check_dtype=False,
+            msg=f"{name}: {{}}".format,
         )
     del expected
 
@@ -82,11 +89,11 @@ def measure(row: Row, device: torch.device, seconds: float, skip: Sequence[str] 
         return (time.perf_counter() - start) / repeats
 
     # Calls of a few microseconds are timed in batches.
-    repeats = max(1, int(3e-4 / min(clock(call, 1) for call in contenders.values())))
+    repeats = max(1, int(3e-4 / min(clock(call, 1) for call in list(contenders.values()) * 2)))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, names = time.perf_counter() + seconds, list(contenders)
     shuffler = random.Random(0)
-    while len(samples["pyhybrid"]) < 9 or time.perf_counter() < deadline:
+    while len(samples["pyhybrid"]) < 7 or time.perf_counter() < deadline:
         # What ran just before decides what is in the caches and on the heap, so the order varies.
         for name in shuffler.sample(names, len(names)):
             samples[name].append(clock(contenders[name], repeats))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import require
+
 pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,3 +31,14 @@ def test_examples(page, tmp_path, monkeypatch):
             report = []
             runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
             assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
+
+
+def test_the_tutorial_passes_mypy(tmp_path):
+    api = require("mypy.api")
+    lines = []
+    for block in BLOCK.finditer((ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")):
+        examples = doctest.DocTestParser().get_examples(block["code"])
+        lines += [block["code"]] if block["language"] == "python" else [example.source for example in examples]
+    (tmp_path / "tutorial.py").write_text("".join(lines), encoding="utf-8")
+    report, _, status = api.run([str(tmp_path / "tutorial.py"), "--config-file", str(ROOT / "pyproject.toml")])
+    assert status == 0, report

@@ -1,0 +1,34 @@
+site_name: pyhybrid
+theme: readthedocs
+use_directory_urls: false
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - Tensors: [construction.md, operators.md, metadata.md, interop.md, semantics.md]
+  - Networks: [layers.md, data.md, vectors.md, pygho.md]
+  - Running: [kernels.md, pytorch.md, benchmarks.md]
+  - reference.md
+  - design.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            inherited_members: true
+            filters: ["!^_"]
+            show_source: false
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            members_order: source
+            heading_level: 3
+markdown_extensions:
+  - toc: {permalink: false}
+  - pymdownx.superfences
+  - pymdownx.highlight: {use_pygments: false}
