@@ -1,19 +1,20 @@
 """Every reduction over a plan, with the rules for dtypes and dense shapes."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from pyhybrid import memory, ops
-from pyhybrid.broadcast import line_up, padded, with_dense_dims
+from pyhybrid.broadcast import line_up, padded, spread, with_dense_dims
 from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.kernels.roles import LEFT, OUT, RIGHT
 from pyhybrid.kernels.walk import Leg, accumulator
 from pyhybrid.modes import under_transform
 from pyhybrid.ops import AnyPlan, Call, Form, reduce_terms
-from pyhybrid.plan import Shape
+from pyhybrid.plan import Plan, Shape
 
 TOO_DENSE = "keep the result sparse with return_sparse=True, or choose its entries with onto="
 _SCALARS = (Leg(1, 1), Leg(1, 1), Leg(1, 1))
@@ -38,7 +39,15 @@ def aggregate(
 
     With `widen`, sums and products of integers are int64. The last `summed` dense dims are summed too.
     """
-    dtype = promoted(left, right)
+    key = None
+    if left is not None and isinstance(plan, Plan) and not torch.compiler.is_dynamo_compiling():
+        other = None if right is None else (right.shape, right.dtype, right.device)
+        key = (reduction, widen, summed, left.shape, left.dtype, left.device, other)
+        if call := plan.calls.get(key):
+            out = reduce_terms(plan, call, (left, right))
+            return averaged(plan, out) if reduction == "mean" else out
+
+    dtype, given = promoted(left, right), (left, right)
     shapes = (None if left is None else left.shape, None if right is None else right.shape)
     form, expansions = _form(plan.shapes, *shapes, summed)
     if left is not None:
@@ -50,6 +59,9 @@ def aggregate(
     if widen and wide is torch.int64 and reduction in ("sum", "mul"):
         dtype = wide
 
+    direct = reduction == "sum" or (reduction in ("mean", "max", "min") and dtype is wide and dtype.is_floating_point)
+    if key is not None and direct and left is given[0] and right is given[1]:
+        cast(Plan, plan).calls[key] = Call(form, OUT, "sum" if reduction == "mean" else reduction, dtype)
     if reduction == "sum":
         return reduce_terms(plan, Call(form, OUT, "sum", dtype), (left, right))
     if reduction == "any":
@@ -75,8 +87,8 @@ def require_result(plan: AnyPlan, form: Form, dtype: torch.dtype) -> None:
 
 def averaged(plan: AnyPlan, sums: Tensor) -> Tensor:
     """Divide each row of fresh sums by its number of terms, in place."""
-    divisor = plan.remember(sums.dtype, lambda: counts(plan).clamp_min(1).to(sums.dtype))
-    return sums.div_(divisor.view(plan.shapes[OUT] + (1,) * (sums.ndim - len(plan.shapes[OUT]))))
+    key = (sums.dtype, sums.ndim)
+    return sums.div_(plan.remember(key, lambda: spread(counts(plan).clamp_min(1).to(sums.dtype), sums.ndim)))
 
 
 def counts(plan: AnyPlan) -> Tensor:

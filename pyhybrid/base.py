@@ -203,12 +203,12 @@ class HybridTensor(Generic[S]):
     @property
     def denseshape(self) -> torch.Size:
         """The shape of one entry."""
-        return torch.Size(()) if self._values is None else self._values.shape[len(self._structure.rows) :]
+        return torch.Size(()) if self._values is None else self._values.shape[self._structure.row_dims :]
 
     @property
     def dense_dim(self) -> int:
         """The number of dense dims."""
-        return len(self.denseshape)
+        return 0 if self._values is None else self._values.ndim - self._structure.row_dims
 
     @property
     def ndim(self) -> int:
@@ -385,9 +385,8 @@ class HybridTensor(Generic[S]):
         """Take the diagonal of the structural dims that have one label."""
         source: Any = self._structure
         if isinstance(source, Mask):
-            key = ("diagonal", labels, out)
             values: Tensor | None = diagonal(self._stored(), labels, out)
-            structure: Any = derive.remembered(source, key, lambda: Mask.around(diagonal(source.tensor, labels, out)))
+            structure: Any = derive.mask_diagonal(source, labels, out)
         else:
             structure, plan = derive.sparse_result(f"{labels}->{out}", source)
             values = None if self._values is None else aggregate(plan, self._values, None, "sum")
@@ -417,11 +416,12 @@ class HybridTensor(Generic[S]):
 
 def leading(tensors: Sequence[H]) -> H:
     """Return the operand that a result takes after: the first of the most derived class, with everyone's `attrs`."""
-    first = tensors[0]
-    for tensor in tensors[1:]:
+    first, described = tensors[0], False
+    for tensor in tensors:
         if type(tensor) is not type(first) and isinstance(tensor, type(first)):
             first = tensor
-    if any(tensor is not first and (tensor._attrs or tensor._members) for tensor in tensors):
+        described = described or bool(tensor._attrs or tensor._members)
+    if described and len(tensors) > 1:
         first = first._like(first._structure, first._values)
         for tensor in tensors:
             if first._members is None and not first._attrs and tensor.shape == first.shape:

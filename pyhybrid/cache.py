@@ -45,7 +45,7 @@ class Cache:
         """Return the value for `key` and these very partners, building it on first need."""
         if torch.compiler.is_dynamo_compiling():
             return untraced(self.get, key, build, *partners)
-        key = (key, *map(id, partners))
+        key = (key, *map(id, partners)) if partners else (key,)
         entry = self.entries.get(key)
         if entry is None:
             entry = self.entries.setdefault(key, (lasting(build), self.watch(key, *partners)))

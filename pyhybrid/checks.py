@@ -49,7 +49,7 @@ def integer(value: Any, argument: str) -> int:
     """Return a Python int for anything that can serve as an index."""
     if isinstance(value, bool):
         raise InputError(f"{argument} must be an integer, got {value}")
-    if isinstance(value, int | torch.SymInt):
+    if isinstance(value, (int, torch.SymInt)):
         return value  # type: ignore[return-value]
     try:
         return operator.index(value)
@@ -74,7 +74,7 @@ def sizes(values: Any, argument: str) -> tuple[int, ...]:
 
 def dim(value: Any, ndim: int, argument: str, structural: int | None = None) -> int:
     """Return a dim counted from the front. With `structural`, it must be among that many leading dims."""
-    given = integer(value, argument)
+    given = value if type(value) is int else integer(value, argument)
     if not -ndim <= given < ndim:
         valid = f"use {-ndim} to {ndim - 1}" if ndim else "it has none to choose from"
         raise InputError(f"{argument} is {given}, out of range for a tensor with {ndim} dims; {valid}")

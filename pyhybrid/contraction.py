@@ -69,50 +69,67 @@ def contract(
 def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Product, names: tuple[str, str, str]) -> Any:
     """Do the work of `contract` for a parsed equation. Errors call `(onto, a, b)` by `names`."""
     reduction = checks.reduction(aggr, "aggr")
-    weights = weights_of(product, a)
+    weights = None if product is None else weights_of(product, a)
     out, left, right = roles_of(equation)
-    target = None if onto is None else _structure(onto, out)
-    operands = [_structure(a, left), _structure(b, right)]
-    shape = result_shape(
-        equation, names, (None if target is None else target.shape, operands[0].shape, operands[1].shape)
+    structures = None if onto is None else _structure(onto, out), _structure(a, left), _structure(b, right)
+    simplifying = reduction if product is None else None
+    plan, target, simpler, counting = derive.routed(
+        (equation, simplifying), structures, lambda: _route(equation, structures, simplifying, names)
     )
-
-    kinds = (type(target), type(operands[0]), type(operands[1]))
-    simpler = _simplified(equation, kinds, reduction if product is None else None)
+    template = onto if target is None else a if type(target) is type(structures[1]) else b
     summed, restore = 0, None
     if simpler is not None:
         equation, views, summed, restore = simpler
-        out, left, right = roles_of(equation)
-        if weights is not None and not isinstance(operands[0], Pattern):
+        if weights is not None and not isinstance(structures[1], Pattern):
             weights = diagonal(weights, *views[0][:2])
-        dense = max(_dense_dim(a, operands[0]), _dense_dim(b, operands[1]))
+        dense = max(_dense_dim(a, structures[1]), _dense_dim(b, structures[2]))
         a, b = _viewed(a, *views[0], dense, summed), _viewed(b, *views[1], dense, summed)
-        operands = [_structure(a, left), _structure(b, right)]
-        if restore is not None:
-            shape, target = tuple([shape[dim] for dim in restore[: len(out)]]), None
-
-    template = onto
-    if target is not None:
-        plan = derive.plan_onto(equation, target, *operands)
-    elif isinstance(operands[0], Pattern) and isinstance(operands[1], Pattern):
-        template, (target, plan) = a, derive.sparse_result(equation, operands[0], operands[1])
-    elif isinstance(operands[0], Mask) or isinstance(operands[1], Mask):
-        template = a if isinstance(operands[0], Mask) else b
-        target, plan = derive.masked_result(equation, shape, *operands)
-    else:
-        plan = derive.plan_onto(equation, Full(shape, operands[0].device), *operands)
-
-    # A sum of booleans counts them, as in torch.
-    counting = summed > 0 or not set(left + right) <= set(out)
     values = reduce_products(plan, a, b, reduction, product, weights, counting, summed)
     if restore is not None:
         values = values.movedim(list(range(len(restore))), list(restore))
     if not isinstance(template, HybridTensor):
         return values
-    result = template._result(target, values, zeroed=reduction != "mul" and product is None)
+    result = template._result(target or structures[0], values, reduction != "mul" and product is None)
     if template._fill is not None and all(isinstance(part, Tensor) or part._fill is not None for part in (a, b)):
         result._fill = 0
-    return result if onto is not None else result._following(template, left if template is a else right, out)
+    return (
+        result
+        if onto is not None
+        else result._following(template, left if type(target) is type(structures[1]) else right, out)
+    )
+
+
+def _route(
+    equation: str, structures: tuple[Any, ...], reduction: str | None, names: tuple[str, ...]
+) -> tuple[Any, ...]:
+    """Return the plan, the result's structure if it is new, any simplification, and whether booleans are counted."""
+    target, *operands = structures
+    derived: Pattern | Mask | None = None
+    shape = result_shape(equation, names, tuple([None if one is None else one.shape for one in structures]))
+    simpler = _simplified(equation, (type(target), type(operands[0]), type(operands[1])), reduction)
+    if simpler is not None:
+        equation, views, _, restore = simpler
+        operands = [_viewed_structure(one, *view[:2]) for one, view in zip(operands, views, strict=True)]
+        if restore is not None:
+            shape = tuple([shape[dim] for dim in restore[: len(roles_of(equation)[0])]])
+    if target is not None:
+        plan = derive.plan_onto(equation, target, *operands)
+    elif isinstance(operands[0], Pattern) and isinstance(operands[1], Pattern):
+        derived, plan = derive.sparse_result(equation, *operands)
+    elif isinstance(operands[0], Mask) or isinstance(operands[1], Mask):
+        derived, plan = derive.masked_result(equation, shape, *operands)
+    else:
+        plan = derive.plan_onto(equation, Full(shape, operands[0].device), *operands)
+    out, left, right = roles_of(equation)
+    return plan, derived, simpler, (simpler is not None and simpler[2] > 0) or not set(left + right) <= set(out)
+
+
+def _viewed_structure(structure: AnyStructure, labels: str, kept: str) -> AnyStructure:
+    if isinstance(structure, Full):
+        return Full(tuple([structure.shape[labels.index(label)] for label in kept]), structure.device)
+    return (
+        derive.mask_diagonal(structure, labels, kept) if isinstance(structure, Mask) and labels != kept else structure
+    )
 
 
 def weights_of(product: Product, a: Operand) -> Tensor | None:

@@ -8,7 +8,7 @@ import torch
 
 from pyhybrid import deferred, planner
 from pyhybrid.aggregate import counts
-from pyhybrid.cache import Cache
+from pyhybrid.broadcast import diagonal
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.deferred import DeferredPlan, Recipe
 from pyhybrid.equation import letters, narrowed
@@ -24,6 +24,8 @@ S = TypeVar("S", bound=Structure)
 F = TypeVar("F", bound=Callable[..., Pattern])
 
 _DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
+#: Recent plans of plain tensors alone, which list no terms.
+_PLAIN: dict[Hashable, Any] = {}
 
 
 def derivation(function: F) -> F:
@@ -61,23 +63,39 @@ def pattern_named(name: str, structures: list[Any]) -> Pattern:
     return sparse_result(name, *structures[1:])[0]
 
 
-def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
-    """Build a plan, cached on the first structure that is an object. Those of plain tensors count by value."""
-    if torch.compiler.is_dynamo_compiling():
-        return untraced(_planned, equation, structures)
-    objects, key = [], list[Any]([equation])
+def routed(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
+    """Like `remembered`, for structures of any kind."""
+    return build() if tracing() else _cached(key, structures, build)
+
+
+def _cached(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
+    """Cache on the first structure that is an object. Those of plain tensors count by value."""
+    objects: list[Structure] = []
+    parts: list[Hashable] = [key]
     for structure in structures:
         if isinstance(structure, Structure):
             objects.append(structure)
-            key.append(True)
+            parts.append(True)
         else:
-            key.append(structure)
+            parts.append(structure)
+    return objects[0].cache.get(tuple(parts), build, *objects[1:]) if objects else _of_plain(tuple(parts), build)
+
+
+def _of_plain(key: Hashable, build: Callable[[], T]) -> T:
+    if len(_PLAIN) > 64:
+        _PLAIN.clear()
+    return _PLAIN.get(key) or _PLAIN.setdefault(key, lasting(build))
+
+
+def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(_planned, equation, structures)
 
     def build() -> tuple[Plan, Any]:
         _device(structures)
         return planner.build(equation, structures)
 
-    return (objects[0].cache if objects else Cache()).get(tuple(key), build, *objects[1:])
+    return _cached(equation, structures, build)
 
 
 def _device(structures: Sequence[AnyStructure | None]) -> torch.device:
@@ -192,6 +210,11 @@ def _union(first: Pattern, second: Pattern) -> Pattern:
         return Pattern(keys.distinct(both.unbind(), first.shape, both.shape[1], first.device)[0], first.shape)
 
     return first.cache.get("union", build, second)
+
+
+def mask_diagonal(mask: Mask, labels: str, out: str) -> Mask:
+    """Return the diagonal of the dims that have one label."""
+    return remembered(mask, ("diagonal", labels, out), lambda: Mask.around(diagonal(mask.tensor, labels, out)))
 
 
 def valid_entries(mask: Mask) -> Pattern:

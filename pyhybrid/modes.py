@@ -19,8 +19,9 @@ def tracing() -> bool:
     """Tell whether something is recording torch's operators, and so must see the kernels as operators too."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    return bool(watched) and not _in_operator.get()
+    if torch.compiler._is_compiling_flag or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return not _in_operator.get()
+    return False
 
 
 def under_transform() -> bool:

@@ -42,7 +42,8 @@ class Call(NamedTuple):
 def _task(call: Call) -> Task:
     (shapes, legs, table), role, reduction, dtype = call
     rotated = tuple(legs[other] for other in (role, *READS[role])[: len(legs)])
-    return Task(reduction, rotated, shapes[role], dtype, table_for(table, role) if table else None)
+    empty = 0 in shapes[role] or not all(map(all, legs))
+    return Task(reduction, rotated, shapes[role], dtype, table_for(table, role) if table else None, empty)
 
 
 #: `(call, operands, gate)` to the result. A gate is `(extremum, left, right)`.
@@ -94,7 +95,8 @@ def transformed(operands: Operands) -> bool:
 
 def run(backend: Kernels, plan: Plan, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
     """Run the kernel, outside autograd."""
-    return kernels.reduce_rows(backend, plan.walk(rows_of(call.role)), _task(call), operands, _rotated(gate, call.role))
+    walk = plan.walk(rows_of(call.role))
+    return kernels.reduce_rows(backend, walk, _task(call), operands, gate and _rotated(gate, call.role))
 
 
 def _rotated(gate: Triple | None, role: int) -> Triple | None:

@@ -19,6 +19,8 @@ class Structure:
 
     def __init__(self, tensor: Tensor, shape: Shape) -> None:
         self.tensor, self.shape = tensor, shape
+        #: The length of `rows`.
+        self.row_dims = len(shape) if isinstance(self, Mask) else 1
         self._cache: cache.Cache | None = None
         self._shown: tuple[Tensor, int | None] | None = None
         if not tracing() and _origin(tensor) is None:

@@ -46,7 +46,7 @@ class Plan:
     first column, where the terms come in that order.
     """
 
-    __slots__ = ("_derived", "_layout", "_terms", "_walks", "device", "shapes")
+    __slots__ = ("_derived", "_layout", "_terms", "_walks", "calls", "device", "shapes")
 
     def __init__(
         self,
@@ -60,6 +60,8 @@ class Plan:
         self._terms = [column if column.dtype is dtype else column.to(dtype) for column in terms]
         self._walks: list[Walk | None] = [None] * 3
         self._derived: dict[Hashable, Any] = {}
+        #: What the layers above found that operands of some shapes and dtypes need.
+        self.calls: dict[Hashable, Any] = {}
         if by_output is not None:
             self._walks[OUT] = self._walk(OUT, by_output._replace(first=self._terms[1], second=self._terms[-1]))
 

@@ -18,7 +18,7 @@ def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands, ga
     output's place, and the two operands that it came from. Only the terms that attained it count,
     channel by channel.
     """
-    if not walk.longest or 0 in task.shape or not all(map(all, task.legs)):
+    if not walk.longest or task.empty:
         return torch.full(task.shape, int(task.reduction == "mul"), dtype=task.dtype, device=walk.pointers.device)
     if walk.grid is not None and gate is None and task.table is None:
         first, second = operands

@@ -52,6 +52,9 @@ class Kernels(NamedTuple):
 
 requested: ContextVar[str | None] = ContextVar("pyhybrid_kernels", default=None)
 
+# `os.environ.get` takes a microsecond to miss, which is a tenth of a small call.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("PYHYBRID_KERNELS")
+
 
 @contextlib.contextmanager
 def use_kernels(name: str) -> Iterator[None]:
@@ -83,7 +86,7 @@ def active_kernels(device: torch.device | str = "cpu") -> str:
 
 def kernels_for(device: torch.device) -> Kernels:
     """Return the requested back end if it serves `device`, and otherwise the best that does."""
-    return _load(requested.get() or os.environ.get("PYHYBRID_KERNELS") or "auto", device)
+    return _load(requested.get() or (_VARIABLE in _ENVIRONMENT and os.environ["PYHYBRID_KERNELS"]) or "auto", device)
 
 
 def _checked(name: str, source: str) -> str:

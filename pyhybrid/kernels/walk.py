@@ -60,6 +60,8 @@ class Walk:
     #: The most terms in one group.
     longest: int
     grid: Grid | None = None
+    #: Kernel calls that a back end has prepared, and can repeat.
+    launches: dict[Hashable, Any] = field(default_factory=dict)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -91,6 +93,8 @@ class Task(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     table: Table | None = None
+    #: Whether there is nothing to write, or nothing to read.
+    empty: bool = False
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -136,6 +136,8 @@ _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 def call(function: Any, arguments: Sequence[Any], given: dict[str, Any]) -> Any:
     """Run a torch function on arguments among which is a sparse or masked tensor."""
     name = str(function.__name__)
+    if name in ELEMENTWISE and not given and name != "where":
+        return elementwise.combined(function, *arguments, additive=name in ADDITIVE)
     name = name.removeprefix("special_").removeprefix("linalg_")
     # These tensors never change, so an activation built with inplace=True returns a new one.
     keywords = {_SYNONYMS.get(key, key): value for key, value in given.items() if key != "inplace"}

@@ -43,6 +43,8 @@ def catvalue(tensors: Sequence[H]) -> H:
             f"catvalue joins the last dense axis, but the dense shapes are {[list(shape) for shape in dense]}; "
             "give scalar values an axis with .unsqueeze(-1)"
         )
+    if all(shape[:-1] == dense[0][:-1] for shape in dense):
+        return _joined(_checked(tensors), tensors[0].ndim - 1, False)
     common, parts = common_shape(*[shape[:-1] for shape in dense]), []
     for part in _checked(tensors):
         structural = part._structure.shape
@@ -111,6 +113,8 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
         given = [trimmed(part._fills()).to(result.dtype) for part in parts]
         constant = not any(fill.ndim or fill.requires_grad or fill != given[0] for fill in given)
         result._fill = given[0] if constant else side_by_side(given)
+    if all(type(part) is type(first) and not (part._attrs or part._members or part._attributes()) for part in parts):
+        return result
     table: list[metadata.Member] = []
     ids = []
     for part in parts:

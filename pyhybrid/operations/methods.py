@@ -16,11 +16,12 @@ from pyhybrid.checks import InputError
 from pyhybrid.operations import dispatch, elementwise, indexing, joining, matrices, shapes
 
 Method = Callable[..., Any]
+_OPERANDS = (HybridTensor, Tensor, int, float, numbers.Number, np.ndarray)
 
 
 def _operator(function: Method, reflected: bool = False, additive: bool = False) -> Method:
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, HybridTensor | Tensor | int | float | numbers.Number | np.ndarray):
+        if not isinstance(other, _OPERANDS):
             return NotImplemented
         return elementwise.combined(function, *((other, self) if reflected else (self, other)), additive=additive)
 

@@ -47,23 +47,27 @@ def _of_entries(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...]
     structure, values = tensor._structure, tensor._values
     if dims and max(dims) >= count:
         structure, values = _over_dense_dims(tensor, reduction, dims, keepdim)
-    labels, units = letters(len(structure.shape)), letters(count, len(structure.shape))
-    kept = [dim for dim in range(count) if keepdim or dim not in dims]
-    out = "".join([units[dim] if dim in dims else labels[dim] for dim in kept])
-    equation, shape = f"{labels}->{out}", tuple([1 if dim in dims else structure.shape[dim] for dim in kept])
-    target: Any = None
-    if isinstance(structure, Mask):
-        target, plan = derive.masked_result(equation, shape, structure)
-    elif sparse:
-        target, plan = derive.sparse_result(equation, structure)
-    else:
-        plan = derive.plan_onto(equation, Full(shape, structure.device), structure)
-    result = aggregate(plan, values, None, reduction, widen=True)
+    key = (count, dims, keepdim, sparse)
+    target, plan, labels, out = derive.remembered(structure, key, lambda: _route(structure, *key))
+    result = aggregate(plan, values, None, reduction, True)
     if values is not tensor._values:
         result = result.to(_dtype(tensor.dtype, reduction))
     if target is None:
         return result
-    return tensor._result(target, result, zeroed=reduction != "mul")._following(tensor, labels[:count], out)
+    return tensor._result(target, result, reduction != "mul")._following(tensor, labels, out)
+
+
+def _route(structure: Any, count: int, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> tuple[Any, Any, str, str]:
+    """Return the result's structure if it has one, the plan, and the labels of the first `count` dims and the result."""
+    labels, units = letters(len(structure.shape)), letters(count, len(structure.shape))
+    kept = [dim for dim in range(count) if keepdim or dim not in dims]
+    out = "".join([units[dim] if dim in dims else labels[dim] for dim in kept])
+    equation, shape = f"{labels}->{out}", tuple([1 if dim in dims else structure.shape[dim] for dim in kept])
+    if isinstance(structure, Mask):
+        return *derive.masked_result(equation, shape, structure), labels[:count], out
+    if sparse:
+        return *derive.sparse_result(equation, structure), labels[:count], out
+    return None, derive.plan_onto(equation, Full(shape, structure.device), structure), labels[:count], out
 
 
 def _dtype(dtype: torch.dtype, reduction: str) -> torch.dtype:

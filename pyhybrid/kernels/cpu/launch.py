@@ -1,7 +1,7 @@
 """Calls compiled loops on tensors."""
 
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -43,33 +43,57 @@ class Kernel:
     """
 
     def __init__(self, loop: Callable[..., None], constants: Hashable = None) -> None:
-        self._loop, self._constants = loop, constants
+        self.loop, self._constants = loop, constants
         self._variants: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def __call__(self, parts: int, *arguments: Tensor | int | None) -> None:
         """Run the loop on all parts."""
-        words = [0, 0, parts]
+        Launch(self, parts, arguments)()
+
+    def compiled(self, kinds: tuple[Any, ...]) -> Any:
+        """Return the C function for arguments of these dtypes."""
+        variant = self._variants.get(kinds)
+        if variant is None:
+            compiled = compile_loop(self.loop, self._constants, kinds)
+            variant = self._variants.setdefault(kinds, (threads.Function(compiled.address), compiled))
+        return variant[0]
+
+
+class Launch:
+    """A kernel and its packed arguments. It can run again with other tensors of the same sizes at the places `open`.
+
+    It holds addresses only, so the caller keeps the other tensors alive and in place.
+    """
+
+    __slots__ = ("_function", "_name", "_slots", "_words")
+
+    def __init__(self, kernel: Kernel, parts: int, arguments: Sequence[Any], open: Container[int] = ()) -> None:
+        words, self._slots = [0, 0, parts], []
         kinds: list[Any] = []
-        for argument in arguments:
+        for place, argument in enumerate(arguments):
             if argument is None:
                 kinds.append(None)
             elif isinstance(argument, int):
                 kinds.append(int)
                 words.append(argument)
             elif argument.is_contiguous():
+                if place in open:
+                    self._slots.append(len(words))
                 kinds.append(argument.dtype)
                 words += argument.data_ptr(), argument.numel()
             else:
-                raise RuntimeError(f"{self._loop.__name__} got a strided tensor")
-        key = tuple(kinds)
-        variant = self._variants.get(key)
-        if variant is None:
-            compiled = compile_loop(self._loop, self._constants, key)
-            variant = self._variants.setdefault(key, (threads.Function(compiled.address), compiled))
-        block = array("q", words)
+                raise RuntimeError(f"{kernel.loop.__name__} got a strided tensor")
+        self._function, self._name, self._words = kernel.compiled(tuple(kinds)), kernel.loop.__name__, array("q", words)
+
+    def __call__(self, *tensors: Tensor) -> None:
+        """Run all parts."""
+        block = self._words[:]
+        for slot, tensor in zip(self._slots, tensors, strict=False):
+            block[slot] = tensor.data_ptr()
+        parts = block[2]
         if parts == 1:
-            variant[0](block.buffer_info()[0])
+            self._function(block.buffer_info()[0])
         else:
-            threads.run(variant[0], block.buffer_info()[0], min(parts, threads.available()))
+            threads.run(self._function, block.buffer_info()[0], min(parts, threads.available()))
         if block[1] != parts:
-            raise RuntimeError(f"{self._loop.__name__} stopped on an error, which Numba printed above")
+            raise RuntimeError(f"{self._name} stopped on an error, which Numba printed above")

@@ -1,11 +1,14 @@
 """Prepares and launches the row loop."""
 
+import operator
+
 import torch
 from torch import Tensor
 
-from pyhybrid.kernels import choice, fused
+from pyhybrid import memory
+from pyhybrid.kernels import choice, fused, threads
 from pyhybrid.kernels.cpu import channel_row, vector_row
-from pyhybrid.kernels.cpu.launch import parts_for
+from pyhybrid.kernels.cpu.launch import CPU, Launch, parts_for
 from pyhybrid.kernels.cpu.row_loop import PIECE
 from pyhybrid.kernels.roles import OUT
 from pyhybrid.kernels.walk import Operands, Task, Triple, Walk, accumulator
@@ -15,12 +18,20 @@ _NO_GATE = (None, None, None)
 
 def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None) -> Tensor:
     """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
+    given = [fused.flat(x) for x in (*operands, *(gate or ())) if x is not None]
+    key = (task, *[x is None or x.dtype for x in (*operands, *(gate or ()))], threads.available())
+    if known := walk.launches.get(key):
+        out = memory.empty(task.shape, task.dtype, CPU)
+        known[0](*known[1], out, *given)
+        return out
+
     dtype = accumulator(task.dtype)
     # The loop itself converts bfloat16.
     native = (dtype, torch.bfloat16) if dtype is torch.float32 else (dtype,)
-    tensors = [None if x is None else fused.flat(x, None if x.dtype in native else dtype) for x in operands]
+    flat = iter(given)
+    tensors = [x if x is None else fused.flat(next(flat), None if x.dtype in native else dtype) for x in operands]
     if task.table is None:
-        tensors += _NO_GATE if gate is None else [None if x is None else fused.flat(x, dtype) for x in gate]
+        tensors += _NO_GATE if gate is None else [x if x is None else fused.flat(next(flat), dtype) for x in gate]
         kernel, sizes, cost = channel_row.specialise(task.reduction, dtype, task.legs, bool(gate) and walk.role == OUT)
     elif dtype.is_floating_point and len(task.table.values) <= vector_row.MOST_ENTRIES:
         kernel, sizes, cost = vector_row.specialise(task.table, dtype, task.legs)
@@ -30,8 +41,15 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None)
 
     def launch(out: Tensor, pieces: Tensor | None, count: int) -> None:
         parts = parts_for(cost * (count + terms if pieces is None else count * PIECE), 8)
-        lists = walk.pointers, walk.first, walk.second, pieces, count
-        kernel(parts, *lists, *fused.geometry(walk), out, *tensors, *sizes)
+        fixed = walk.pointers, walk.first, walk.second, pieces, count, *fused.geometry(walk)
+        # Sharing a tensor with another process moves its memory. Only the int32 lists are the walk's own.
+        shared = [n for n, x in enumerate(fixed) if isinstance(x, Tensor) and x.dtype is not torch.int32]
+        places = {*shared, *range(len(fixed), len(fixed) + 1 + len(tensors))}
+        prepared = Launch(kernel, parts, (*fixed, out, *tensors, *sizes), places)
+        prepared()
+        present = [x for x in tensors if x is not None]
+        if walk.most_candidates <= PIECE and out.dtype is task.dtype and all(map(operator.is_, present, given)):
+            walk.launches[key] = prepared, [fixed[n] for n in shared], sizes
 
     out = fused.run(launch, reduce_rows, walk, task, task.dtype if task.dtype in native else dtype, PIECE)
     return out if out.dtype is task.dtype else out.to(task.dtype)
