@@ -1,163 +1,163 @@
-"""Train a subgraph GNN to predict a property of molecules.
+"""Train a higher-order GNN to predict a property of molecules.
 
-Every atom i has its own copy of its neighbourhood: the sparse tensor X holds a vector X_ij for each
-atom j within a few bonds of i. One `contract` passes messages inside all of these subgraphs at once.
+Every atom i has its own copy of its neighbourhood: the tensor X holds a vector X_ij for each atom j within a few
+bonds of i. Each layer passes messages in all of these subgraphs at once. To train on two processes:
+
+    torchrun --standalone --nproc-per-node 2 examples/molecules.py
 """
 
 import argparse
-import math
+import contextlib
+import os
 import sys
-from typing import NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
-from molecule_csv import ATOM_CATEGORIES, BOND_CATEGORIES, DEFAULT_CSV, CsvError, Molecule, read_molecules
-from torch import Tensor, nn
-from tqdm import tqdm
+import torch.distributed as dist
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from molecule_csv import DEFAULT_CSV, CsvError
+from molecule_model import LAYERS, MoleculeGNN, Trainer, place, targets
+from molecule_splits import SplitError, Splits, from_csv, from_zinc
+from options import positive
 
-from pyhybrid import SparseTensor, active_kernels, contract, torch_scatter_reduce
-
-MIN_MOLECULES = 10
-
-
-class Batch(NamedTuple):
-    """Several molecules as one graph. `owner` gives each atom's molecule."""
-
-    atoms: Tensor
-    bonds: SparseTensor
-    distances: SparseTensor
-    owner: Tensor
-    y: Tensor
+from pyhybrid import active_kernels
 
 
-def collate(molecules: list[Molecule], hops: int) -> Batch:
-    """Join molecules into one graph, and find the pairs of atoms at most `hops` bonds apart."""
-    atoms, edges, kinds, y, counts = zip(*molecules, strict=True)
-    sizes, n = torch.tensor(counts), sum(counts)
-    edge_index = torch.cat([part + start for part, start in zip(edges, sizes.cumsum(0) - sizes, strict=True)], 1)
-    bonds = SparseTensor(edge_index, torch.cat(kinds), (n, n))
-
-    # Staying costs 0 and crossing a bond 1, so products in the (min, +) semiring give shortest paths.
-    stay = SparseTensor(torch.arange(n).expand(2, n), torch.zeros(n, dtype=torch.int64), (n, n))
-    distances = step = stay.add(bonds.tuplewiseapply(torch.ones_like))
-    for _ in range(hops - 1):
-        distances = contract("ik,kj->ij", distances, step, aggr="min", product=torch.add)
-    return Batch(torch.cat(atoms), bonds, distances, torch.repeat_interleave(sizes), torch.stack(y))
-
-
-def mlp(width: int, out: int) -> nn.Module:
-    """Return a perceptron with one hidden layer."""
-    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, out))
+def learning_curve(curve: list[tuple[float, float]], baseline: float, watched: str, title: str) -> Figure:
+    """Draw each epoch's errors on the training molecules and on the `watched` ones."""
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for errors, label in zip(zip(*curve, strict=True), ("training, during the epoch", watched), strict=True):
+        axes.plot(range(1, len(curve) + 1), errors, marker=".", label=label)
+    axes.axhline(baseline, color="grey", linestyle="--", label=f"{watched}, predicting the training mean")
+    axes.set(xlabel="epoch", ylabel="mean absolute error", xlim=(0.5, len(curve) + 0.5))
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    # A column's name may hold dollar signs, which would otherwise enclose a formula.
+    axes.set_title(title, parse_math=False)
+    axes.legend()
+    return figure
 
 
-class SubgraphGNN(nn.Module):
-    """Passes messages inside each atom's subgraph, then pools subgraphs into atoms and atoms into molecules."""
-
-    def __init__(self, width: int, layers: int, hops: int) -> None:
-        super().__init__()
-        self.atom = nn.ModuleList(nn.Embedding(count, width) for count in ATOM_CATEGORIES)
-        self.root = nn.Linear(width, width)
-        self.distance = nn.Embedding(hops + 1, width)
-        self.bond = nn.ModuleList(nn.Embedding(BOND_CATEGORIES, width) for _ in range(layers))
-        self.update = nn.ModuleList(nn.Sequential(nn.LayerNorm(width), mlp(width, width)) for _ in range(layers))
-        self.readout = mlp(width, 1)
-
-    def forward(self, batch: Batch) -> Tensor:
-        """Return one prediction for each molecule."""
-        h = torch.stack([embed(column) for embed, column in zip(self.atom, batch.atoms.T, strict=True)]).mean(0)
-
-        # X_ij starts from atom i, atom j and their distance.
-        X = contract("i,j->ij", self.root(h), h, onto=batch.distances)
-        X = X.add(batch.distances.tuplewiseapply(self.distance))
-
-        for bond, update in zip(self.bond, self.update, strict=True):
-            A = batch.bonds.tuplewiseapply(bond)
-            # In i's subgraph, j hears from its neighbours k. With onto=X, pairs outside it are never computed.
-            messages = contract("ik,kj->ij", X, A, onto=X)
-            X = X.add(X.add(messages).tuplewiseapply(update))
-
-        per_atom = self.readout(X.mean(1)).squeeze(1)
-        # Dividing by a typical molecule's size keeps the first predictions on the scale of the targets.
-        return torch_scatter_reduce(0, per_atom, batch.owner, len(batch.y), "sum") / 16
+def picture(text: str) -> Path:
+    """Parse the plot's file name, so that a mistake in it shows before training."""
+    path, formats = Path(text), FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a picture, such as curve.png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    return path
 
 
-def fit(train: list[Molecule], test: list[Molecule], args: argparse.Namespace) -> tuple[float, float]:
-    """Train a model. Return its mean absolute error on `test`, and that of predicting the training mean."""
-    targets = torch.stack([molecule.y for molecule in train]).double()
-    mean, std = targets.mean(), targets.std()
-    model = SubgraphGNN(args.width, args.layers, args.hops)
-    steps = args.epochs * math.ceil(len(train) / args.batch_size)
-    optimizer = torch.optim.Adam(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=4e-3, total_steps=steps)
-
-    with tqdm(total=steps, unit="batch") as progress:
-        for epoch in range(args.epochs):
-            progress.set_description(f"epoch {epoch + 1}/{args.epochs}")
-            error, seen = 0.0, 0
-            for chosen in torch.randperm(len(train)).split(args.batch_size):
-                batch = collate([train[n] for n in chosen.tolist()], args.hops)
-                loss = (model(batch) - (batch.y - mean) / std).abs().mean()
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                schedule.step()
-                error, seen = error + (loss * std).item() * len(chosen), seen + len(chosen)
-                progress.set_postfix(train_mae=error / seen, refresh=False)
-                progress.update()
-
-    with torch.no_grad():
-        batches = (collate(test[n : n + args.batch_size], args.hops) for n in range(0, len(test), args.batch_size))
-        predicted = torch.cat([model(batch) for batch in batches]).double() * std + mean
-    truth = torch.stack([molecule.y for molecule in test])
-    return (predicted - truth).abs().mean().item(), (mean - truth).abs().mean().item()
-
-
-def positive(text: str) -> int:
-    """Parse an option that counts something."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def device(text: str) -> torch.device:
+    """Parse the name of a device that exists. Under torchrun, `cuda` is the GPU of the process's local rank."""
+    kind, colon, number = text.partition(":")
+    if text == "cpu":
+        return torch.device(text)
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:NUMBER")
+    if colon and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise argparse.ArgumentTypeError("each process needs a GPU of its own; pass cuda without a number")
+    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"there is no cuda:{index}; torch finds {torch.cuda.device_count()} GPUs")
+    return torch.device(kind, index)
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     """Read the command line."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--csv", default=DEFAULT_CSV, help="SMILES and targets (default: RDKit's 5,000 polar surface areas)")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add, source = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    source("--csv", default=DEFAULT_CSV, help="SMILES and targets (default: RDKit's 5,000 polar surface areas)")
+    source("--zinc", metavar="DIR", help="use PyG's ZINC subset and its splits, downloaded into DIR if need be")
     add("--target", help="column to predict, by name or by number from 1 (default: the only numeric one)")
     add("--smiles", help="SMILES column, by name or by number from 1 (default: found by name or content)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', for files that leave the decimal mark open")
+    add("--layer", type=str.lower, choices=LAYERS, default="sswl", help="the kind of layer (default: %(default)s)")
+    add("--layout", choices=("sparse", "masked"), default="sparse", help="of the batches (default: %(default)s)")
+    add("--device", type=device, default="cpu", help="cpu, cuda or cuda:NUMBER (default: %(default)s)")
     add("--epochs", type=positive, default=15, help="passes over the training set (default: %(default)s)")
-    add("--batch-size", type=positive, default=32, help="molecules in a batch (default: %(default)s)")
+    add("--batch-size", type=positive, default=32, help="molecules in a step, on all processes (default: %(default)s)")
     add("--hops", type=positive, default=3, help="radius of the subgraphs, in bonds (default: %(default)s)")
     add("--layers", type=positive, default=3, help="rounds of message passing (default: %(default)s)")
     add("--width", type=positive, default=64, help="length of each X_ij (default: %(default)s)")
     add("--seed", type=int, default=0, help="fixes the split, the weights and the batches (default: %(default)s)")
-    return parser.parse_args(argv)
+    add("--plot", type=picture, default="learning_curve.png", metavar="FILE", help="the curve (default: %(default)s)")
+    args = parser.parse_args(argv)
+    if args.zinc is not None and (args.target or args.smiles or args.decimal):
+        parser.error("--target, --smiles and --decimal describe a CSV file, and do not go with --zinc")
+    return args
+
+
+@contextlib.contextmanager
+def processes(on: torch.device) -> Iterator[None]:
+    """Join the other processes, if torchrun started this one."""
+    if on.type == "cuda":
+        torch.cuda.set_device(on)
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("nccl" if on.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def load(args: argparse.Namespace) -> Splits:
+    """Read the molecules on rank 0 and send them to the others, so that there is one download and one message."""
+    found, problem = [None], None
+    if place()[0] == 0:
+        try:
+            if args.zinc is None:
+                found = [from_csv(args.csv, args.target, args.smiles, args.decimal, args.seed)]
+            else:
+                found = [from_zinc(args.zinc)]
+        except (CsvError, SplitError) as error:
+            problem = f"error: {error}"
+    if dist.is_initialized():
+        dist.broadcast_object_list(found)
+    if found[0] is None:
+        sys.exit(problem)
+    return found[0]
+
+
+def run(args: argparse.Namespace) -> None:
+    """Train, and report on rank 0."""
+    data, (rank, count) = load(args), place()
+    if rank == 0:
+        validating = f", validating on {len(data.validation)}" if data.validation else ""
+        print(f"Training on {len(data.train)} molecules{validating}, holding out {len(data.test)}")
+        print(f"Layer: {LAYERS[args.layer].__name__}, layout: {args.layout}, device: {args.device}, processes: {count}")
+        print(f"Kernels: {active_kernels(args.device)} (the first run compiles them)", flush=True)
+
+    torch.manual_seed(args.seed)
+    model = MoleculeGNN(args.layer, data.atoms, data.bonds, args.width, args.layers, args.hops)
+    trainer, watched = Trainer(model, data.train, args.layout, args.device), data.validation or data.test
+    curve = trainer.fit(watched, args.epochs, args.batch_size, args.seed)
+    error = trainer.error(data.test, args.batch_size)
+    if rank > 0:
+        return
+
+    baseline, watched_baseline = ((targets(part) - trainer.mean).abs().mean().item() for part in (data.test, watched))
+    print(f"Held-out mean absolute error: {error:.4g} (predicting the training mean: {baseline:.4g})")
+    title = f"{LAYERS[args.layer].__name__}: {data.target}"
+    try:
+        learning_curve(curve, watched_baseline, "validation" if data.validation else "held out", title).savefig(
+            args.plot
+        )
+    except OSError as problem:
+        sys.exit(f"error: {args.plot}: {problem.strerror}")
+    print(f"Learning curve: {args.plot}")
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Read the molecules, hold out a tenth, train on the rest and report."""
+    """Read the molecules, train on most of them, and report the error on the rest."""
     args = parse_args(argv)
-    try:
-        molecules, skipped, target = read_molecules(args.csv, args.target, args.smiles, args.decimal)
-    except CsvError as error:
-        sys.exit(f"error: {error}")
-    print(f"{args.csv}: {len(molecules)} molecules, target: {target}, skipped rows: {len(skipped)}")
-    for row in skipped:
-        print(f"  {row}")
-    if len(molecules) < MIN_MOLECULES:
-        sys.exit(f"error: too few molecules to hold some out: got {len(molecules)}, need at least {MIN_MOLECULES}")
-
-    torch.manual_seed(args.seed)
-    shuffled = [molecules[n] for n in torch.randperm(len(molecules)).tolist()]
-    test, train = shuffled[: len(shuffled) // 10], shuffled[len(shuffled) // 10 :]
-    if all(molecule.y == train[0].y for molecule in train):
-        sys.exit(f"error: the target is {train[0].y:g} for every training molecule, so there is nothing to learn")
-
-    print(f"Training on {len(train)} molecules, holding out {len(test)}")
-    print(f"Kernels: {active_kernels()} (the first run compiles them)", flush=True)
-    error, baseline = fit(train, test, args)
-    print(f"Held-out mean absolute error: {error:.4g} (predicting the training mean: {baseline:.4g})")
+    with processes(args.device):
+        run(args)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,40 @@
+import pickle
 import re
 import sys
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
+import torch
 
-pytest.importorskip("rdkit")
-pytest.importorskip("tqdm")
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from pyhybrid.data import Collate
+from tests.conftest import require
 
-from molecule_csv import DEFAULT_CSV, CsvError, read_molecules
-from molecules import collate, main
+pytestmark = pytest.mark.cpu_only
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LAYERS = ["ngnn", "sswl", "dssgnn", "gnnak", "sun", "ppgn", "i2"]
+SMALL = ["--epochs", "1", "--width", "8", "--layers", "1"]
+CHAINS = "".join(f"{'C' * length},{length}\n" for length in range(1, 13))
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_examples(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def reader():
+    require("rdkit")
+    return require("molecule_csv")
+
+
+@pytest.fixture
+def example(reader):
+    require("tqdm"), require("matplotlib")
+    return require("molecules")
 
 
 @pytest.fixture
@@ -26,8 +51,8 @@ def summary(data):
     return [(molecule.num_nodes, molecule.y.item()) for molecule in data.molecules]
 
 
-def test_graphs(write):
-    acetate, pyrrole, ion = read_molecules(write("CC(=O)[O-],1.5\nc1cc[nH]c1,2\n[Th+4],3\n")).molecules
+def test_graphs(reader, write):
+    acetate, pyrrole, ion = reader.read_molecules(write("CC(=O)[O-],1.5\nc1cc[nH]c1,2\n[Th+4],3\n")).molecules
     assert acetate.x.tolist() == [[6, 3, 3, 0, 1, 0], [6, 0, 3, 0, 3, 0], [8, 0, 3, 0, 1, 0], [8, 0, 2, 0, 1, 0]]
     assert acetate.edge_index.tolist() == [[0, 1, 1, 2, 1, 3], [1, 0, 2, 1, 3, 1]]
     assert acetate.edge_attr.tolist() == [0, 0, 1, 1, 0, 0]
@@ -52,14 +77,14 @@ def test_graphs(write):
         'name,y,structure\n"ethanol,\ndry",1.5,CCO\nprussic acid,-2.25,C#N\n',
     ],
 )
-def test_ways_to_save_one_table(write, text):
-    data = read_molecules(write(text))
+def test_ways_to_save_one_table(reader, write, text):
+    data = reader.read_molecules(write(text))
     assert (summary(data), data.skipped) == ([(3, 1.5), (2, -2.25)], [])
 
 
 @pytest.mark.parametrize("target", ["log p", " LOG P", "3", 3])
-def test_choosing_columns(write, target):
-    data = read_molecules(write("a,b,Log P,mass\nCCO,CC,1.5,46\n"), target, smiles="B")
+def test_choosing_columns(reader, write, target):
+    data = reader.read_molecules(write("a,b,Log P,mass\nCCO,CC,1.5,46\n"), target, smiles="B")
     assert (summary(data), data.target) == ([(2, 1.5)], "Log P")
 
 
@@ -73,14 +98,14 @@ def test_choosing_columns(write, target):
         ("1,125", "2", ".", [1125, 2]),
     ],
 )
-def test_decimal_marks(write, first, second, decimal, expected):
-    data = read_molecules(write(f"C;{first}\nCC;{second}\n"), decimal=decimal)
+def test_decimal_marks(reader, write, first, second, decimal, expected):
+    data = reader.read_molecules(write(f"C;{first}\nCC;{second}\n"), decimal=decimal)
     assert [molecule.y.item() for molecule in data.molecules] == expected
 
 
-def test_bad_rows_are_named(write):
+def test_bad_rows_are_named(reader, write):
     text = "smiles,y\nC(,n/a\n\nCCO,1\nCC,\nCC,nan\nCC,1e99\n,2\nCC O,3\n#N/A,4\nCC,1,5\n"
-    data = read_molecules(write(text))
+    data = reader.read_molecules(write(text))
     assert summary(data) == [(3, 1)]
     assert data.skipped == [
         (2, "C(,n/a", "bad SMILES"),
@@ -95,8 +120,8 @@ def test_bad_rows_are_named(write):
 
 
 @pytest.mark.parametrize("row", ["C(,1", "CC,n/a"])
-def test_a_bad_first_row_is_not_a_header(write, row):
-    assert [skipped.text for skipped in read_molecules(write(f"{row}\nCCO,1\nCC,2\n")).skipped] == [row]
+def test_a_bad_first_row_is_not_a_header(reader, write, row):
+    assert [skipped.text for skipped in reader.read_molecules(write(f"{row}\nCCO,1\nCC,2\n")).skipped] == [row]
 
 
 @pytest.mark.parametrize(
@@ -115,36 +140,141 @@ def test_a_bad_first_row_is_not_a_header(write, row):
         ('smiles,y,note\nCCO,1,"dry\nCC,2,wet\n', None, "line 2 opens a quote"),
     ],
 )
-def test_messages(write, content, target, message):
-    with pytest.raises(CsvError, match=re.escape(message)) as caught:
-        read_molecules(write(content), target)
+def test_messages(reader, write, content, target, message):
+    with pytest.raises(reader.CsvError, match=re.escape(message)) as caught:
+        reader.read_molecules(write(content), target)
     assert "\n" not in str(caught.value)
 
 
-def test_batches_hold_shortest_paths(write):
-    batch = collate(read_molecules(write("CCCO,1\nC,2\n")).molecules, hops=2)
-    found = dict(zip(map(tuple, batch.distances.indices.T.tolist()), batch.distances.values.tolist(), strict=True))
-    assert found == {(i, j): abs(i - j) for i in range(4) for j in range(4) if abs(i - j) <= 2} | {(4, 4): 0}
-    assert batch.owner.tolist() == [0, 0, 0, 0, 1]
+def reported(capsys):
+    found = re.search(r"error: (\S+) \(predicting the training mean: (\S+)\)", capsys.readouterr().out)
+    return float(found[1]), float(found[2])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_model_reads_the_bonds_and_atoms_in_both_layouts(example, reader, write, layer):
+    ethanol, methane, water, ring = reader.read_molecules(write("CCO,1\nC,2\nO,3\nc1ccccc1CCC,4\n")).molecules
+    molecules = [ethanol, ethanol._replace(edge_attr=ethanol.edge_attr + 1), methane, water, ring]
+    model = example.MoleculeGNN(layer, reader.ATOM_CATEGORIES, reader.BOND_CATEGORIES, 8, 2, 2).double()
+    sparse, masked = (model(Collate(model.sampler, layout)(molecules)) for layout in ("sparse", "masked"))
+    torch.testing.assert_close(masked, sparse)
+    assert sparse.sort().values.diff().min() > 1e-9
+    sparse.sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(
     ("text", "message"), [("CCO,1\nCC,2\n", "too few molecules"), ("CCO,1\n" * 20, "nothing to learn")]
 )
-def test_data_that_cannot_be_learned(write, text, message):
+def test_data_that_cannot_be_learned(example, write, text, message):
     with pytest.raises(SystemExit, match=message):
-        main(["--csv", str(write(text))])
+        example.main(["--csv", str(write(text))])
 
 
-def test_a_missing_file(tmp_path):
+def test_a_missing_file(example):
     with pytest.raises(SystemExit, match=r"error: .*absent\.csv"):
-        main(["--csv", str(tmp_path / "absent.csv")])
+        example.main(["--csv", "absent.csv"])
 
 
-def test_training_beats_the_mean(write, capsys):
-    path = write("\n".join(DEFAULT_CSV.read_text().splitlines()[:301]))
-    main(["--csv", str(path), "--epochs", "10", "--width", "32", "--layers", "2", "--batch-size", "16"])
-    error, baseline = re.search(
-        r"error: (\S+) \(predicting the training mean: (\S+)\)", capsys.readouterr().out
-    ).groups()
-    assert float(error) < 0.6 * float(baseline)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--plot", "absent/curve.png"], "no folder 'absent'"),
+        (["--plot", "curve.txt"], "not the name of a picture"),
+        (["--device", "gpu"], "not cpu, cuda"),
+        (["--device", "cuda:99"], "there is no cuda:99"),
+        (["--zinc", "zinc", "--csv", "a.csv"], "not allowed with"),
+        (["--zinc", "zinc", "--target", "y"], "do not go with --zinc"),
+    ],
+)
+def test_bad_options(example, capsys, options, message):
+    with pytest.raises(SystemExit):
+        example.parse_args(options)
+    assert message in capsys.readouterr().err
+
+
+def test_training_beats_the_mean(example, reader, write, capsys):
+    path = write("\n".join(reader.DEFAULT_CSV.read_text().splitlines()[:301]))
+    example.main(["--csv", str(path), "--epochs", "10", "--width", "32", "--layers", "2", "--batch-size", "16"])
+    error, baseline = reported(capsys)
+    assert error < 0.6 * baseline
+    assert Path("learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_report_and_the_plot(example, write, capsys):
+    name = r"cost in $ \per $"
+    with require("matplotlib").rc_context({"svg.fonttype": "none"}):
+        example.main(["--csv", str(write(f"smiles,{name}\nC(,1\n{CHAINS}")), "--plot", "curve.svg", *SMALL])
+    assert f">SSWLConv: {name}</text>" in Path("curve.svg").read_text(encoding="utf-8")
+    printed = capsys.readouterr()
+    assert "line 2 (bad SMILES): 'C(,1'" in printed.out
+    assert "Kernels: " in printed.out
+    assert "epoch 1/1" in printed.err
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise urllib.error.URLError("no route")
+
+    require("torch_geometric")
+    monkeypatch.setattr(urllib.request, "urlopen", refuse)
+
+
+@pytest.fixture
+def zinc(offline):
+    """Write chains of atoms as PyG's raw files. The index files choose the subset."""
+
+    def chain(atoms, target):
+        bonds = torch.diag(torch.arange(atoms - 1) % 3 + 1, 1)
+        return {
+            "atom_type": (27 - torch.arange(atoms)).to(torch.int8),
+            "bond_type": (bonds + bonds.T).to(torch.int8),
+            "logP_SA_cycle_normalized": torch.tensor([float(target)]),
+        }
+
+    raw = Path("zinc/raw")
+    raw.mkdir(parents=True)
+    for split, values in {"train": [99, 1, 2, 3, 6], "val": [99, 4, 4], "test": [99, 10]}.items():
+        (raw / f"{split}.pickle").write_bytes(pickle.dumps([chain(n + 3, value) for n, value in enumerate(values)]))
+        (raw / f"{split}.index").write_text(",".join(map(str, range(1, len(values)))) + "\n")
+    return raw
+
+
+@pytest.mark.parametrize("layout", ["sparse", "masked"])
+def test_zinc_keeps_its_own_splits(example, zinc, capsys, layout):
+    data = example.from_zinc("zinc")
+    assert [example.targets(part).tolist() for part in data[:3]] == [[1, 2, 3, 6], [4, 4], [10]]
+    example.main(["--zinc", "zinc", "--layout", layout, *SMALL])
+    assert reported(capsys)[1] == 7
+
+
+def zinc_error(example):
+    with pytest.raises(SystemExit) as caught:
+        example.main(["--zinc", "zinc"])
+    assert "\n" not in caught.value.code
+    return caught.value.code
+
+
+def test_zinc_without_pyg(example, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric.datasets", None)
+    assert "needs PyTorch Geometric" in zinc_error(example)
+
+
+def test_a_failed_download(example, offline):
+    for _ in range(2):
+        assert re.match("error: cannot download ZINC into zinc: .*no route", zinc_error(example))
+
+
+def test_damaged_zinc_files_are_kept(example, zinc):
+    (zinc / "val.pickle").write_bytes(b"")
+    assert "cannot read ZINC" in zinc_error(example)
+    (zinc / "val.index").unlink()
+    assert "lacks val.index" in zinc_error(example)
+    assert (zinc / "train.pickle").exists()
+
+
+def test_the_explicit_layer_learns(capsys):
+    require("explicit_layer").main()
+    baseline, *_, last = map(float, re.findall(r"squared error (\S+)", capsys.readouterr().out))
+    assert last < baseline / 2
