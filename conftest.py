@@ -20,6 +20,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: needs no other device, so --device cuda leaves it out")
     config.addinivalue_line("markers", "cuda_only: runs only with --device cuda")
+    config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
     if config.getoption("device") == "cpu":
         # Triton reads this when it is imported. Its interpreter runs the GPU kernels on CPU tensors.
         os.environ["TRITON_INTERPRET"] = "1"
@@ -31,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("cuda_only" if on_cpu else "cpu_only"):
             return False
         back_end = getattr(item, "callspec", None) and item.callspec.params.get("kernels")
+        if on_cpu and back_end == "triton" and item.get_closest_marker("large"):
+            return False
         return on_cpu or not (isinstance(item, pytest.DoctestItem) or back_end == "numba")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -257,7 +257,7 @@ def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: torch.cat([s.A, s.B]).values, "torch.sparse": lambda: torch.cat(s.coo)._values()}
 
 
-@_call("to_dense and from_dense", lambda case: math.prod(case.shape + case.dense) < 1e8)
+@_call("to_dense and from_dense", lambda case: len(case.shape) > 1 and math.prod(case.shape + case.dense) < 3e7)
 def _(s: Inputs) -> Forms:
     count = len(s.shape)
     return {

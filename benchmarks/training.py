@@ -36,7 +36,7 @@ class Model(torch.nn.Module):
         A, X = self.bond(batch.A), self.distance(batch.X[..., 0] if batch.X.dense_dim else batch.X)
         for layer in self.layers:
             X = X + layer(A, X)
-        return self.readout(nn.pool_nodes(nn.pool_tuples(X), batch.nodes))
+        return self.readout(nn.pool_nodes(nn.pool_tuples(X, batch.nodes), batch.nodes))
 
     def plain(self, at: plain_layers.Indices, bonds: Tensor, distances: Tensor, owners: Tensor) -> Tensor:
         """Return the same in plain torch."""

@@ -132,7 +132,7 @@ class HigherOrder(nn.Module):
         X = self.start(batch.X.double() if self.triples else batch.X)
         for layer in self.layers:
             X = X + layer(batch.A, X)
-        return hnn.pool_nodes(self.per_node(hnn.pool_tuples(self.per_tuple(X))), batch.nodes)
+        return hnn.pool_nodes(self.per_node(hnn.pool_tuples(self.per_tuple(X), batch.nodes)), batch.nodes)
 
 
 def gap(a: Tensor, b: Tensor) -> float:

@@ -72,7 +72,7 @@ class MoleculeGNN(nn.Module):
             X = X + layer(A, X)
 
         # An atom without bonds is the root of no triple, so its own features join in.
-        per_atom = self.readout(h + hnn.pool_tuples(X))
+        per_atom = self.readout(h + hnn.pool_tuples(X, batch.nodes))
         # Dividing by a typical molecule's size keeps the first predictions on the scale of the targets.
         return hnn.pool_nodes(per_atom, batch.nodes)[:, 0] / 16
 

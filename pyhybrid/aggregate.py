@@ -80,6 +80,13 @@ def aggregate(
     return out if out.dtype == dtype else out.to(dtype)
 
 
+def highest_rank(plan: AnyPlan, extremum: Tensor, values: Tensor, ranks: Tensor) -> Tensor:
+    """Return, in each row, the highest of the right operand's `ranks` at which the left one's `values` attain it."""
+    form, _ = _form(plan.shapes, values.shape, ranks.shape, 0)
+    gate = (extremum.detach().to(ranks.dtype), values.detach().to(ranks.dtype), None)
+    return reduce_terms(plan, Call(form, OUT, "max", ranks.dtype), (None, ranks), gate)
+
+
 def require_result(plan: AnyPlan, form: Form, dtype: torch.dtype) -> None:
     """Refuse a result that cannot fit."""
     memory.require(math.prod(form.shapes[OUT]) * dtype.itemsize, plan.device, "the result", TOO_DENSE)

@@ -177,7 +177,7 @@ def _composed(plan: Plan, call: Call, operands: Operands, gate: Triple | None) -
     def reduce(call: Call, operands: Operands, gate: Triple | None = None) -> Tensor:
         return eager.reduce_rows(plan.walk(rows_of(call.role)), _task(call), operands, _rotated(gate, call.role))
 
-    if call.reduction == "sum" or accumulator(call.dtype) is torch.int64:
+    if call.reduction == "sum" or gate is not None or accumulator(call.dtype) is torch.int64:
         return reduce(call, operands, gate)
     # torch differentiates its own extrema and products wrongly or not at all, so take the value from
     # them and the derivative from a sum.

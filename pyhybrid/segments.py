@@ -74,7 +74,7 @@ def ptr2batch(ptr: Tensor, dim_size: int | None = None) -> Tensor:
         valid = (ptr[0] == 0) & (counts >= 0).all() & (ptr[-1] == (ptr[-1] if dim_size is None else dim_size))
         torch._assert_async(valid, "ptr must start at 0, never fall, and end at dim_size")
     else:
-        if not len(ptr) or ptr[0] != 0 or (ptr[1:] < ptr[:-1]).any():
+        if not len(ptr) or ptr[0] != 0 or (len(counts) and counts.min() < 0) or ptr.min() < 0:
             raise InputError(f"ptr must start at 0 and never fall, got {ptr}")
         end = int(ptr[-1])
         if dim_size is not None and checks.size(dim_size, "dim_size") != end:

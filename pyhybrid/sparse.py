@@ -16,8 +16,9 @@ from pyhybrid.index import keys
 from pyhybrid.operations import shapes
 from pyhybrid.operations.methods import TensorLike
 from pyhybrid.operations.reductions import reduced
-from pyhybrid.pattern import Mask, Pattern
+from pyhybrid.pattern import Full, Mask, Pattern
 from pyhybrid.plan import Shape
+from pyhybrid.planner import label_sizes
 
 _FLIPPED = "if indices has one row an entry, pass indices.T or use SparseTensor.from_points"
 
@@ -220,11 +221,13 @@ class SparseTensor(TensorLike[Pattern]):
                 [2., 0.]])
         """
         values, shape = self._stored(), self._structure.shape
-        size = math.prod(self.shape) * values.dtype.itemsize
-        memory.require(size, self.device, f"a dense tensor of shape {list(self.shape)}", TOO_DENSE)
+        whole = shape + values.shape[1:]
+        memory.require(math.prod(whole) * values.dtype.itemsize, values.device, "the dense tensor", TOO_DENSE)
         (rows,), _ = keys.encode([self._structure.tensor.unbind()], shape, [self.nnz], self.device)
-        dense = values.new_empty(self.shape).copy_(self._fills())
-        return dense.view(math.prod(shape), *self.denseshape).index_put_((rows,), values).view(self.shape)
+        dense = (
+            values.new_empty(whole).copy_(self._fills()) if isinstance(self._fill, Tensor) else values.new_zeros(whole)
+        )
+        return dense.view(math.prod(shape), *values.shape[1:]).index_put_((rows,), values).view(whole)
 
     @property
     def fill_value(self) -> Tensor | int | None:
@@ -322,8 +325,12 @@ class SparseTensor(TensorLike[Pattern]):
         >>> SparseTensor([[0, 0, 1], [0, 1, 0]], [1.0, 2.0, 3.0]).diag([0, 1])
         tensor([1., 0.])
         """
-        diagonal = self._diagonal(*self._diagonal_labels(checks.either(dims, dim)))
-        return diagonal if return_sparse else diagonal.to_dense()
+        labels, out = self._diagonal_labels(checks.either(dims, dim))
+        if return_sparse or self._fill is not None:
+            return self._diagonal(labels, out) if return_sparse else self._diagonal(labels, out).to_dense()
+        sizes = label_sizes([out, labels], [None, self._structure])
+        target = Full(tuple([sizes[label] for label in out]), self.device)
+        return aggregate(derive.plan_onto(f"{labels}->{out}", target, self._structure), self._values, None, "sum")
 
     def _arguments(self) -> dict[str, Any]:
         indices, shape = self._structure.tensor, list(self._structure.shape)

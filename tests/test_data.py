@@ -98,6 +98,15 @@ def test_arrays_repeated_edges_and_graphs_without_features():
     assert (batch.x, batch.A.to_dense().tolist()) == (None, [[0, 2, 0], [0, 0, 0], [0, 0, 0]])
 
 
+@pytest.mark.cpu_only
+def test_pygs_node_count_missing_attributes_and_saving(tmp_path):
+    Data = require("torch_geometric.data").Data
+    edges = torch.tensor([[0], [1]])
+    graphs = [Data(edge_index=edges, edge_attr=torch.ones(1, 2), node_type=torch.zeros(5)), Data(num_nodes=2)]
+    torch.save(Collate(KHop())(graphs), tmp_path / "batch.pt")
+    assert torch.load(tmp_path / "batch.pt").A.shape == (7, 7, 2)
+
+
 EDGE = {"edge_index": [[0], [1]]}
 
 

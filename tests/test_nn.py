@@ -112,7 +112,7 @@ class Model(torch.nn.Module):
         )
         for layer in self.layers:
             X = X + layer(batch.A, X)
-        return nn.pool_nodes(nn.pool_tuples(X), batch.nodes, "mean")
+        return nn.pool_nodes(nn.pool_tuples(X, batch.nodes) + 1, batch.nodes, "mean")
 
 
 def random_graph(nodes):
@@ -172,11 +172,18 @@ def test_fused_normalisation_equals_torchs(dtype):
         close(*pair)
 
 
-def test_autocast_and_compile(kind, device):
+@pytest.mark.parametrize("layout", ["sparse", "masked"])
+def test_compile(kind, layout):
+    layer, A = kind(3, 2).double(), sample((4, 4)).build(layout)
+    X, twin = sample((4,) * kind.order, (3,), ties=False).build(layout), copy.deepcopy(layer)
+    torch.compiler.reset()
+    close(torch.compile(twin, fullgraph=True, backend="aot_eager")(A, X).to_dense(), layer(A, X).to_dense())
+    torch.testing.assert_close(twin.state_dict(), layer.state_dict())
+
+
+def test_autocast(kind, device):
     layer, A = kind(3, 2), sample((4, 4), dtype=torch.float32).build("sparse")
     X = sample((4,) * kind.order, (3,), dtype=torch.float32, ties=False).build("sparse")
-    torch.compiler.reset()
-    close(torch.compile(layer, fullgraph=True, backend="aot_eager")(A, X).values, layer(A, X).values)
     with torch.autocast(device.type, torch.bfloat16):
         mixed = layer(A, X).values
     mixed.sum().backward()
@@ -198,7 +205,10 @@ A, X = SparseTensor([[0, 1], [1, 0]]), SparseTensor([[0, 1], [0, 1]], torch.ones
         (lambda: nn.SUNConv(3, 4, pool="median"), "pool is 'median'"),
         (lambda: nn.MLP(3, 4, norm="group"), "norm is"),
         (lambda: nn.MLP(2, 4)(MaskedTensor(torch.ones(2, 2))), "dense dim of 2"),
-        (lambda: nn.pool_tuples(X[0]), "two or more"),
+        (lambda: nn.MLP(2, 4, activation=torch.relu), "pass a class"),
+        (lambda: nn.NGNNConv(3, 4)(A.long(), X), "embed categories"),
+        (lambda: nn.pool_tuples(X[0], A), "not tuples"),
+        (lambda: nn.pool_nodes(X, A), "pool_tuples first"),
     ],
 )
 def test_errors(call, message):

@@ -120,6 +120,7 @@ def test_an_operand_changed_before_backward_is_noticed(kernels):
         out.sum().backward()
 
 
+@pytest.mark.large
 def test_backward_of_a_huge_matrix_needs_only_its_entries(kernels):
     size = 100_000
     rows = torch.arange(size)

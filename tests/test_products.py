@@ -80,6 +80,7 @@ def test_no_matching_pair(kernels):
     assert [x.shape for x in spspmm_ind(A.indices, 1, B.indices, 0)] == [(2, 0), (3, 0)]
 
 
+@pytest.mark.large
 def test_a_star(kernels):
     leaves = torch.arange(1, 100_001)
     spokes = torch.stack([torch.zeros_like(leaves), leaves])
@@ -91,6 +92,7 @@ def test_a_star(kernels):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.large
 def test_products_on_a_graph_with_hubs(kernels, seed):
     torch.manual_seed(seed)
     weight = torch.rand(400) ** 6

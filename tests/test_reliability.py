@@ -32,7 +32,7 @@ def step(number):
     X = batch.X.unsqueeze(-1) * torch.ones(4)
     X = contract("...ik,kj->...ij", layers[1](batch.A, layers[0](batch.A, X)), lasting, onto=X)
     optimizer.zero_grad()
-    nn.pool_nodes(nn.pool_tuples(X.softmax(-2) + X), batch.nodes).sum().backward()
+    nn.pool_nodes(nn.pool_tuples(X.softmax(-2) + X, batch.nodes), batch.nodes).sum().backward()
     optimizer.step()
 """
 

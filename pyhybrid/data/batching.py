@@ -56,6 +56,8 @@ class Batch:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         """Return the batch on another device."""
+        if isinstance(device, torch.dtype):
+            raise InputError(f"a batch holds indices too, so it cannot be {device}; convert batch.x or batch.A")
         return self._mapped(lambda tensor: tensor.to(torch.device(device), non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
@@ -133,6 +135,8 @@ class Collate:
 
     def __call__(self, graphs: Sequence[Any]) -> Batch:
         """Return the batch."""
+        if isinstance(graphs, Mapping) or hasattr(graphs, "edge_index"):
+            raise InputError("got one graph; pass a list of them")
         records, batch = [_record(graph) for graph in graphs], Batch()
         if not records:
             raise InputError("there are no graphs to collate")
@@ -159,7 +163,7 @@ class Collate:
                 "a graph repeats an edge, and integer attributes cannot be added; merge them with coalesce"
             )
         batch.edge_index = fields["edge_index"][0].T  # type: ignore[attr-defined]
-        batch.X = None if self.sampler is None else self.sampler(batch.A, sizes)
+        batch.X = self.sampler and checks.instance(self.sampler(batch.A, sizes), SparseTensor, "the sampler's result")
         members = torch.stack([torch.repeat_interleave(sizes), torch.arange(total, device=sizes.device)])
         batch.nodes = SparseTensor(members, None, (len(sizes), total))
         if self.layout == "masked":
@@ -177,10 +181,14 @@ def _record(graph: Any) -> dict[str, Any]:
     read = getattr(graph, "to_dict", None) or getattr(graph, "_asdict", None)
     given = graph if isinstance(graph, Mapping) else read() if read else getattr(graph, "__dict__", {})
     record = {name: value for name, value in given.items() if value is not None}
-    if not record.keys() & {"edge_index", "x", "num_nodes"} or record.keys() & {"adj", "adj_t"}:
+    if "edge_index" not in record and record.keys() & {"adj", "adj_t"}:
+        raise InputError("a graph has adj or adj_t in place of edge_index; leave out the transform that made it")
+    if not record.keys() & {"edge_index", "x", "num_nodes"}:
         raise InputError(f"a graph must be a PyG Data, a dict or a named tuple with edge_index, got {graph!r}")
     for name, value in record.items():
-        if isinstance(value, np.ndarray) or name in ("x", "edge_attr", "edge_weight", "y"):
+        if isinstance(value, np.ndarray) or (
+            name in ("x", "edge_attr", "edge_weight", "y") and not isinstance(value, str)
+        ):
             with_numbers = not isinstance(value, np.ndarray) or value.dtype.kind in "biufc"
             record[name] = checks.tensor(value, name) if with_numbers else value
     edges = checks.indices(record.get("edge_index", [[], []]), "edge_index", ("2", "edges"))
@@ -188,6 +196,7 @@ def _record(graph: Any) -> dict[str, Any]:
         raise InputError(f"edge_index has shape {list(edges.shape)}; it must be [2, edges], so try edge_index.T")
     if "num_nodes" not in record:
         counted = [record[name].shape[0] for name in ("x", "pos", "z") if getattr(record.get(name), "ndim", 0)]
+        counted = counted or [size for size in [getattr(graph, "num_nodes", None)] if size is not None]
         record["num_nodes"] = counted[0] if counted else max(int(edges.max()) + 1, 0) if edges.numel() else 0
     return record | {"edge_index": edges.long().T, "num_nodes": checks.size(record["num_nodes"], "num_nodes")}
 
@@ -207,6 +216,9 @@ def _joined(name: str, parts: list[Any]) -> tuple[Any, list[int] | None]:
 def _rows(fields: dict[str, tuple[Any, list[int] | None]], name: str, counts: list[int], unit: str) -> Any:
     """Return a field that must have one row for each node or edge, or None."""
     joined, lengths = fields.get(name, (None, counts))
+    if lengths is None and all(part is not None or not count for part, count in zip(joined, counts, strict=True)):
+        like = next(part for part in joined if part is not None)[:0]
+        joined, lengths = _joined(name, [like if part is None else part for part in joined])
     if lengths is None:
         found = {"none" if part is None else str(list(part.shape[1:])) for part in joined}
         raise InputError(f"{name} must have one shape for each {unit} in all graphs, got {' and '.join(sorted(found))}")
@@ -220,7 +232,7 @@ def _padded(tuples: Any, owners: Tensor, starts: Tensor, width: int) -> Any:
     """Turn a block-diagonal tensor into a masked one with a batch dim."""
     if tuples is None:
         return None
-    indices = checks.instance(tuples, SparseTensor, "the sampler's result")._structure.tensor
+    indices = tuples._structure.tensor
     graphs = owners[indices[0]]
     shape = (len(starts),) + (width,) * len(indices)
     return SparseTensor(torch.cat([graphs[None], indices - starts[graphs]]), tuples.values, shape).to_masked()

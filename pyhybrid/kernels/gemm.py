@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from pyhybrid import memory
 from pyhybrid.kernels import fused
 from pyhybrid.kernels.walk import Grid, Task, Walk, accumulator
 
@@ -57,8 +56,8 @@ def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor) -> Tensor
     # A zero that stands for padding turns an infinity into NaN.
     if fills[1] * fills[2] < 1 and not out.sum().isfinite():
         return None
-    result = memory.empty(task.shape, task.dtype, out.device)
-    result.view(out.shape).copy_(out)
+    # Unlike a view, this result may be written in place after an autograd function returns it.
+    result = torch.ops.aten._unsafe_view(fused.flat(out, task.dtype), task.shape)
     if grid.masks[0] is not None and fills[0] < 1:
         result.view(walk.rows, -1).masked_fill_(~grid.masks[0][:, None], 0)
     return result

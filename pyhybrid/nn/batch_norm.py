@@ -1,4 +1,4 @@
-"""Training-mode batch normalisation and ReLU as one step on the CPU, which keeps only its input."""
+"""Batch normalisation of any number of rows, and on the CPU as one step with ReLU, which keeps only its input."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyhybrid.kernels import fused, kernels_for
+from pyhybrid.kernels.walk import accumulator
 from pyhybrid.modes import tracing, under_transform
 from pyhybrid.ops import transformed
 
@@ -14,30 +15,53 @@ from pyhybrid.ops import transformed
 _FUSED_FROM = 1 << 16
 
 
-def fuses(norm: nn.Module, activation: nn.Module, rows: Tensor) -> bool:
-    """Tell whether `with_relu` can stand in for the two modules."""
-    if tracing() or under_transform() or type(norm) is not nn.BatchNorm1d or type(activation) is not nn.ReLU:
+def activated(norm: Any, activation: nn.Module, rows: Tensor) -> Tensor:
+    """Return `activation(norm(rows))`."""
+    usual = type(norm) is nn.BatchNorm1d and norm.affine and norm.track_running_stats and norm.momentum is not None
+    # torch's module refuses a single row, and so cannot be traced for a count that depends on the data.
+    if usual and (torch.compiler.is_compiling() or len(rows) < 2):
+        return activation(_written_out(norm, rows))
+    return _with_relu(norm, rows) if usual and fuses(norm, activation, rows) else activation(norm(rows))
+
+
+def _written_out(norm: Any, rows: Tensor) -> Tensor:
+    """Normalise. Fewer than two rows have no statistics of their own, and take the running ones."""
+    mean, variance, wide = norm.running_mean, norm.running_var, rows.to(accumulator(rows.dtype))
+    if norm.training:
+        count = wide.new_full((), rows.shape[0])
+        mean = torch.where(count > 1, wide.sum(0) / count.clamp_min(1), mean)
+        squares = (wide - mean).square().sum(0)
+        unbiased = torch.where(count > 1, squares / (count - 1).clamp_min(1), variance)
+        variance = torch.where(count > 1, squares / count.clamp_min(1), variance)
+        _track(norm, mean.detach(), unbiased.detach())
+    return ((wide - mean) * (variance + norm.eps).rsqrt() * norm.weight + norm.bias).to(rows.dtype)
+
+
+def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    norm.running_mean.lerp_(mean.to(norm.running_mean.dtype), norm.momentum)
+    norm.running_var.lerp_(variance.to(norm.running_var.dtype), norm.momentum)
+    norm.num_batches_tracked.add_(1)
+
+
+def fuses(norm: Any, activation: nn.Module, rows: Tensor) -> bool:
+    """Tell whether one kernel can stand in for a usual `BatchNorm1d` and the activation."""
+    if not norm.training or tracing() or under_transform() or type(activation) is not nn.ReLU:
         return False
     hooked = any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in (norm, activation))
-    usual = norm.training and norm.affine and norm.track_running_stats and norm.momentum is not None and not hooked
-    suits = rows.dtype in (torch.float32, torch.float64) and rows.numel() >= _FUSED_FROM and len(rows) > 1
-    same = usual and all(part.dtype is rows.dtype and part.is_cpu for part in (rows, norm.weight, norm.bias))
+    suits = rows.dtype in (torch.float32, torch.float64) and rows.numel() >= _FUSED_FROM and not hooked
+    same = all(part.dtype is rows.dtype and part.is_cpu for part in (rows, norm.weight, norm.bias))
     return same and suits and rows.shape[1] == len(norm.weight) and kernels_for(rows.device).name == "numba"
 
 
-def with_relu(norm: Any, rows: Tensor) -> Tensor:
-    """Return `relu(norm(rows))`, and update the running statistics."""
+def _with_relu(norm: Any, rows: Tensor) -> Tensor:
     from pyhybrid.kernels.cpu import normalisation  # importing Numba takes a while
 
     rows = rows.contiguous()
     with torch.no_grad():
         mean, variance = normalisation.moments(rows)
-        norm.running_mean.lerp_(mean, norm.momentum)
-        norm.running_var.lerp_(variance * (len(rows) / (len(rows) - 1)), norm.momentum)
-        norm.num_batches_tracked.add_(1)
-    return _NormalisedReLU.apply(
-        rows, norm.weight, norm.bias, mean, (variance + norm.eps).rsqrt_(), norm.eps, normalisation
-    )
+        _track(norm, mean, variance * (len(rows) / (len(rows) - 1)))
+    precision = (variance + norm.eps).rsqrt_()
+    return _NormalisedReLU.apply(rows, norm.weight, norm.bias, mean, precision, norm.eps, normalisation)
 
 
 class _NormalisedReLU(torch.autograd.Function):

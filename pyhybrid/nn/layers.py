@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyhybrid import checks, derive
-from pyhybrid.aggregate import aggregate
+from pyhybrid.aggregate import aggregate, is_integral
 from pyhybrid.base import HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
@@ -85,10 +85,14 @@ class Layer(nn.Module):
             )
         edges, entries = packed(A), packed(X)
         wanted = [(), (1,), (self._message_channels,)] if self.edge is None else [(self.edge.in_features,)]
+        if is_integral(edges.dtype) and edges.dtype is not torch.bool:
+            raise InputError(f"A holds {edges.dtype}; embed categories first, or use A.float() if they are weights")
+        if self.edge is not None and not edges.dense_dim and self.edge.in_features == 1:
+            edges = edges.unsqueeze(-1)
         if tuple(edges.denseshape) not in wanted:
             raise InputError(
                 f"A has the dense shape {list(edges.denseshape)}, and this layer takes {list(wanted[-1])}; "
-                "build it with edge_channels= for features of another size"
+                "build it with the edge_channels= that fits A, or without it for A with no features"
             )
         if self.edge is not None:
             edges = edges.tuplewiseapply(self.edge)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyhybrid import checks
@@ -18,6 +16,10 @@ _NORMS: dict[str | None, Callable[[int], nn.Module]] = {
     "layer": nn.LayerNorm,
     None: nn.Identity,
 }
+
+
+def _is_torch_function(thing: Any) -> bool:
+    return not isinstance(thing, type) and str(getattr(thing, "__module__", "")).startswith("torch")
 
 
 class MLP(nn.Module):
@@ -48,7 +50,7 @@ class MLP(nn.Module):
         super().__init__()
         if not isinstance(norm, str | None) or norm not in _NORMS:
             raise InputError(f"norm is {norm!r}; use 'batch', 'layer' or None")
-        if isinstance(activation, nn.Module) or not callable(activation):
+        if isinstance(activation, nn.Module) or not callable(activation) or _is_torch_function(activation):
             raise InputError(f"activation is {activation!r}; pass a class, such as torch.nn.ReLU")
         for name, size in (("in_channels", in_channels), ("out_channels", out_channels), ("depth", depth)):
             if checks.size(size, name) < 1:
@@ -72,13 +74,5 @@ class MLP(nn.Module):
         """Apply all that comes after the first linear map, to `[rows, out_channels]`."""
         for number, (norm, activation) in enumerate(zip(self.norms, self.activations, strict=True)):
             rows = self.linears[number](rows) if number else rows
-            if batch_norm.fuses(norm, activation, rows):
-                rows = batch_norm.with_relu(norm, rows)
-            elif type(norm) is nn.BatchNorm1d and not torch.compiler.is_compiling() and len(rows) < 2:
-                # One row has no statistics of its own.
-                rows = activation(
-                    F.batch_norm(rows, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps)
-                )
-            else:
-                rows = activation(norm(rows))
+            rows = batch_norm.activated(norm, activation, rows)
         return rows

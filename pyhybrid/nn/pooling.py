@@ -12,23 +12,27 @@ from pyhybrid.products import spmm
 from pyhybrid.sparse import SparseTensor
 
 
-def pool_tuples(X: SparseTensor | MaskedTensor, aggr: str = "mean", batch_dims: int | None = None) -> Any:
-    """Pool the tuples of each root node: `h[i] = aggr X[i, ...]`.
+def _padded(nodes: Any) -> bool:
+    if len(checks.instance(nodes, HybridTensor, "nodes")._structure.shape) != 2:
+        raise InputError(f"nodes has shape {list(nodes.shape)}; pass the batch's nodes, which are [graphs, nodes]")
+    return isinstance(nodes, MaskedTensor)
 
-    A sparse `X` gives a plain `[N, channels]`, and a masked one a masked `[B, n, channels]`. `batch_dims` is
-    the number of dims before the root's: by default 1 in a masked tensor of three masked dims or more, else 0.
+
+def pool_tuples(X: SparseTensor | MaskedTensor, nodes: SparseTensor | MaskedTensor, aggr: str = "mean") -> Any:
+    """Pool the tuples of each root node: `h[i] = aggr X[i, ...]`, which is 0 for a node without any.
+
+    `nodes` is that of the `Batch`. The result is laid out as its `x` is: plain `[N, channels]`, or masked
+    `[B, n, channels]`.
 
     >>> from pyhybrid.nn import pool_tuples
-    >>> pool_tuples(SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 3.0, 5.0]))
+    >>> pool_tuples(SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 3.0, 5.0]), SparseTensor([[0, 0], [0, 1]]))
     tensor([2., 5.])
     """
-    count = len(checks.instance(X, HybridTensor, "X")._structure.shape)
-    root = (
-        int(isinstance(X, MaskedTensor) and count > 2) if batch_dims is None else checks.size(batch_dims, "batch_dims")
-    )
-    if count < root + 2:
-        raise InputError(f"X has {count} sparse or masked dims; tuples need two or more after {root} batch dims")
-    return X.reduce(aggr, range(root + 1, count))
+    shape, roots = checks.instance(X, HybridTensor, "X")._structure.shape, 1 + _padded(nodes)
+    if len(shape) <= roots or shape[:roots] != nodes._structure.shape[-roots:]:
+        raise InputError(f"X has the structural shape {list(shape)}, which is not tuples of {list(nodes.shape)} nodes")
+    h = X.reduce(aggr, range(roots, len(shape))).to_dense()
+    return nodes.with_values(h) if roots == 2 else h
 
 
 def pool_nodes(h: Any, nodes: SparseTensor | MaskedTensor, aggr: str = "sum") -> Tensor:
@@ -38,10 +42,10 @@ def pool_nodes(h: Any, nodes: SparseTensor | MaskedTensor, aggr: str = "sum") ->
     >>> pool_nodes(torch.tensor([1.0, 2.0, 4.0]), SparseTensor([[0, 0, 1], [0, 1, 2]]))
     tensor([3., 4.])
     """
-    if len(checks.instance(nodes, HybridTensor, "nodes")._structure.shape) != 2:
-        raise InputError(f"nodes has shape {list(nodes.shape)}; pass the batch's nodes, which are [graphs, nodes]")
-    # A node without tuples counts as zeros in both layouts.
+    padded = _padded(nodes)
+    if isinstance(h, HybridTensor) and len(h._structure.shape) > 1 + padded:
+        raise InputError(f"h has the structural shape {list(h._structure.shape)}; pool tuples with pool_tuples first")
     h = h.to_dense() if isinstance(h, HybridTensor) else checks.tensor(h, "h")
-    if isinstance(nodes, SparseTensor):
-        return spmm(nodes, 1, h, aggr)
-    return nodes.with_values(h).reduce(aggr, 1).to_dense()
+    return (
+        spmm(nodes, 1, h, aggr) if isinstance(nodes, SparseTensor) else nodes.with_values(h).reduce(aggr, 1).to_dense()
+    )

@@ -24,33 +24,47 @@ def combined(function: Callable[..., Tensor], *given: Any, additive: bool = Fals
 
     If it is `additive`, apply it where any has an entry, with zeros for the others.
     """
+    same = _on_same_entries(function, given, additive)
+    if same is not None:
+        return same
     operands: list[Any] = [
         checks.tensor(part, "an operand") if isinstance(part, np.ndarray) else part for part in given
     ]
-    hybrids = [part for part in operands if isinstance(part, HybridTensor)]
-    structure, dense = hybrids[0]._structure, hybrids[0].dense_dim
-    filled = [part._fill is not None for part in hybrids]
-    if additive and any(filled):
+    filled = any(isinstance(part, HybridTensor) and part._fill is not None for part in operands)
+    if additive and filled:
         operands = [part._filled_with(0) if _is_bare(part) else part for part in operands]
-    simple = all(part._structure is structure and part.dense_dim == dense for part in hybrids) and all(
-        part.ndim <= dense for part in operands if isinstance(part, Tensor)
-    )
-    if simple:
-        if len(operands) > 1:
-            common_shape(*[part.shape[max(part.ndim - dense, 0) :] for part in operands if _is_array(part)])
-        parts = [part._stored() if isinstance(part, HybridTensor) else part for part in operands]
-    else:
-        structure, operands = _target(*_lined_up(operands), additive)
-        parts = [part if _is_number(part) else on(part, structure, additive) for part in operands]
+    structure, operands = _target(*_lined_up(operands), additive)
+    parts = [part if _is_number(part) else on(part, structure, additive) for part in operands]
     hybrids = [part for part in operands if isinstance(part, HybridTensor)]
-    template = leading(hybrids)
-    if isinstance(structure, Mask) and not additive:
-        parts = fills.guarded(parts, spread(structure.tensor, template.ndim))
-    values = function(*parts)
-    result = template._like(structure, values)
-    if any(filled):
+    result = _computed(function, parts, leading(hybrids), structure, additive)
+    if filled:
         result._fill = None if any(map(_is_bare, hybrids)) else _fill(function, operands, result, additive)
     return result
+
+
+def _on_same_entries(function: Callable[..., Tensor], operands: Sequence[Any], additive: bool) -> Any:
+    """Take the commonest case, numbers and tensors of one structure and shape without fill values, or return None."""
+    hybrids: list[HybridTensor[Any]] = []
+    parts = []
+    for part in operands:
+        if isinstance(part, HybridTensor):
+            values = part._values
+            if values is None or part._fill is not None:
+                return None
+            if hybrids and (part._structure is not hybrids[0]._structure or values.shape != hybrids[0]._stored().shape):
+                return None
+            hybrids.append(part)
+            part = values
+        elif isinstance(part, (Tensor, np.ndarray)):
+            return None
+        parts.append(part)
+    return _computed(function, parts, leading(hybrids), hybrids[0]._structure, additive)
+
+
+def _computed(function: Callable[..., Tensor], parts: list[Any], template: Any, structure: Any, additive: bool) -> Any:
+    if not additive and isinstance(structure, Mask) and any(map(fills.is_exposed, parts)):
+        parts = fills.guarded(parts, spread(structure.tensor, template.ndim))
+    return template._like(structure, function(*parts))
 
 
 def _is_array(operand: Any) -> bool:

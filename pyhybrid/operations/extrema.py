@@ -5,16 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhybrid import checks
+from pyhybrid import checks, derive
+from pyhybrid.aggregate import highest_rank
 from pyhybrid.base import HybridTensor
 from pyhybrid.broadcast import spread
 from pyhybrid.checks import InputError
+from pyhybrid.equation import letters, narrowed
 from pyhybrid.kernels.roles import OUT
+from pyhybrid.kernels.walk import accumulator
 from pyhybrid.modes import under_transform
 from pyhybrid.operations import fills, shapes
 from pyhybrid.operations.elementwise import combined
 from pyhybrid.operations.reductions import reduced
-from pyhybrid.pattern import Mask, Pattern
+from pyhybrid.pattern import Full, Mask, Pattern
 
 
 def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim: bool) -> tuple[Any, Any]:
@@ -37,27 +40,33 @@ def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim:
         return plain(tensor.to_dense(), dim, keepdim)
 
     bare, values = tensor._unfilled(), reduced(tensor.detach(), reduction, (dim,), True)
+    best, labels = values if isinstance(values, Tensor) else values._stored(), letters(len(structure.shape))
+    # Counting from the end makes the first position the highest, and leaves 0 for a group without any.
+    exact = accumulator(torch.float64 if size > 1 << 24 and tensor.dtype.is_floating_point else tensor.dtype)
+    if size > 1 << 53 and exact is not torch.int64:
+        raise InputError(f"dim {dim} has size {size}; positions can be found up to 2**53")
     if isinstance(structure, Mask):
-        places = torch.arange(size, device=tensor.device)[(None,) * dim]
+        owner, named, ranks = (
+            Full((size,), tensor.device),
+            labels[dim],
+            torch.arange(size, 0, -1, dtype=exact, device=tensor.device),
+        )
     else:
-        places = structure.tensor[dim]
-    # Counting from the end makes the first position the largest, and leaves 0 for a group without any.
-    ranks = spread(size - places, bare._stored().ndim)
-    best = values if isinstance(values, Tensor) else values._stored()
-    hits = combined(lambda x, best: ((x == best) | (x != x)) * ranks, bare.detach(), best)
-    scores = reduced(hits, "max", (dim,), True)
+        owner, named = structure, labels
+        ranks = derive.remembered(structure, ("ranks", dim, exact), lambda: (size - structure.tensor[dim]).to(exact))
+    groups = Full(tuple(best.shape[: len(labels)]), tensor.device)
+    plan = derive.plan_onto(f"{labels},{named}->{narrowed(groups.shape, structure.shape)}", groups, structure, owner)
+    scores = highest_rank(plan, best, tensor._stored(), ranks).long()
+    stored = scores
     if fill is not None:
         first = spread(structure.cache.get(("first absent", dim), lambda: _first_absent(structure, dim)), tensor.ndim)
         scores = torch.maximum(scores, ((fill == values) | (fill != fill)) * (size - first))
     if tensor.requires_grad or under_transform():
-        chosen = combined(
-            lambda hit, score: hit == score, hits, scores if isinstance(scores, Tensor) else scores._values
-        )
-        picked = reduced(combined(lambda x, chosen: x.where(chosen, 0), bare, chosen), "sum", (dim,), True)
-        if fill is not None:
-            picked = torch.where(reduced(chosen, "max", (dim,), True), picked, fill)
-        values = picked.to(tensor.dtype)
-    positions = torch.where(scores > 0, size - scores, -1)
+        own = spread(ranks.long()[(None,) * dim] if isinstance(structure, Mask) else ranks.long(), bare._stored().ndim)
+        picked = reduced(combined(lambda x, score: x.where(own == score, 0), bare, scores), "sum", (dim,), True)
+        values = (picked if fill is None else torch.where(stored == scores, picked, fill)).to(tensor.dtype)
+    positions: Any = torch.where(scores > 0, size - scores, -1)
+    positions = positions if isinstance(values, Tensor) else values.with_values(positions)
     return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
 
 

@@ -58,7 +58,7 @@ def _of_entries(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...]
 
 
 def _route(structure: Any, count: int, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> tuple[Any, Any, str, str]:
-    """Return the result's structure if it has one, the plan, and the labels of the first `count` dims and the result."""
+    """Return any structure of the result, the plan, and the labels of the first `count` dims and of the result."""
     labels, units = letters(len(structure.shape)), letters(count, len(structure.shape))
     kept = [dim for dim in range(count) if keepdim or dim not in dims]
     out = "".join([units[dim] if dim in dims else labels[dim] for dim in kept])

@@ -46,6 +46,7 @@ def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
 
     The row's terms read the rows `firsts[t]` and `seconds[t]`, for `t` from `start` to `stop`. Its result
     goes to the row `item`, which differs for a piece. `payload` is the rest of the kernel's arguments.
+    Given a list of `occupied` rows, the kernel passes over all others.
     """
     options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     reduce_row = numba.njit(forceinline=True, **options)(body)
@@ -53,10 +54,11 @@ def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
     # fmt: off
     def reduce_rows(
         part: int, parts: int, pointers: Any, first_rows: Any, second_rows: Any, pieces: Any, count: int,
-        outer: Any, inner: Any, span: int, own_mask: Any, first_mask: Any, second_mask: Any, *payload: Any,
+        occupied: Any, outer: Any, inner: Any, span: int, own_mask: Any, first_mask: Any, second_mask: Any,
+        *payload: Any,
     ) -> None:
         # fmt: on
-        if outer is None and pieces is None:
+        if outer is None and pieces is None and occupied is None:
             begin_item, end_item = balanced(pointers, part, parts), balanced(pointers, part + 1, parts)
         else:
             begin_item, end_item = share(count, part, parts)
@@ -66,7 +68,7 @@ def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
         group = first_base = second_base = steps_left = 0
 
         for item in range(begin_item, end_item):
-            row = get_or(pieces, 2 * item, item)
+            row = get_or(pieces, 2 * item, get_or(occupied, item, item))
             if outer is None:
                 group = row
             elif pieces is not None or steps_left <= 1:
@@ -110,6 +112,7 @@ def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
                     low += run
                 start = 0
 
-            reduce_row(row, item, pieces is None and start == stop, firsts, seconds, start, stop, payload)
+            target = row if pieces is None else item
+            reduce_row(row, target, pieces is None and start == stop, firsts, seconds, start, stop, payload)
 
     return Kernel(reduce_rows, constants)

@@ -22,7 +22,7 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None)
     key = (task, *[x is None or x.dtype for x in (*operands, *(gate or ()))], threads.available())
     if known := walk.launches.get(key):
         out = memory.empty(task.shape, task.dtype, CPU)
-        known[0](*known[1], out, *given)
+        known[0](*known[1], out.zero_() if known[2] else out, *given)
         return out
 
     dtype = accumulator(task.dtype)
@@ -40,8 +40,13 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None)
     terms = walk.first.shape[0] if walk.grid is None else walk.rows * walk.most_candidates
 
     def launch(out: Tensor, pieces: Tensor | None, count: int) -> None:
+        occupied = None
+        if pieces is None and walk.grid is None and task.reduction != "mul" and count > 2 * terms + 1000:
+            # Most rows are empty. One fill is faster than a store for each, behind a branch that cannot be predicted.
+            occupied = walk.remember("occupied", lambda: walk.pointers.diff().nonzero()[:, 0].contiguous())
+            out, count = out.zero_(), occupied.shape[0]
         parts = parts_for(cost * (count + terms if pieces is None else count * PIECE), 8)
-        fixed = walk.pointers, walk.first, walk.second, pieces, count, *fused.geometry(walk)
+        fixed = walk.pointers, walk.first, walk.second, pieces, count, occupied, *fused.geometry(walk)
         # Sharing a tensor with another process moves its memory. Only the int32 lists are the walk's own.
         shared = [n for n, x in enumerate(fixed) if isinstance(x, Tensor) and x.dtype is not torch.int32]
         places = {*shared, *range(len(fixed), len(fixed) + 1 + len(tensors))}
@@ -49,7 +54,7 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None)
         prepared()
         present = [x for x in tensors if x is not None]
         if walk.most_candidates <= PIECE and out.dtype is task.dtype and all(map(operator.is_, present, given)):
-            walk.launches[key] = prepared, [fixed[n] for n in shared], sizes
+            walk.launches[key] = prepared, [fixed[n] for n in shared], occupied is not None, sizes
 
     out = fused.run(launch, reduce_rows, walk, task, task.dtype if task.dtype in native else dtype, PIECE)
     return out if out.dtype is task.dtype else out.to(task.dtype)
