@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pyhybrid.kernels.cpu.compiler import numba_type
-from pyhybrid.kernels.cpu.lanes import Lanes, begin, fold, read, where_attained, write, write_sum
+from pyhybrid.kernels.cpu.lanes import Lanes, begin, fold, prefetch, read, where_attained, write, write_sum
 from pyhybrid.kernels.cpu.launch import Kernel
 from pyhybrid.kernels.cpu.row_loop import row_kernel
 from pyhybrid.kernels.walk import Leg
@@ -78,6 +78,11 @@ def _kernel(variant: _Variant) -> Kernel:
                         j = (seconds[term] * second_heads + second_head) * second_width
                         x = read(total, first, i, channel, live, first_narrow)
                         y = read(total, second, j, channel, live, second_narrow)
+                        # Reading each row a block at a time hides its order from the processor's own prefetcher.
+                        if not (single or first_narrow):
+                            prefetch(total, first, i + channel + width)
+                        if not (single or second_narrow):
+                            prefetch(total, second, j + channel + width)
                         folded = fold(total, x, y)
                         first_value = read(total, first_gate, i, channel, live, first_narrow)
                         second_value = read(total, second_gate, j, channel, live, second_narrow)

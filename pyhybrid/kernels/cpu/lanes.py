@@ -172,6 +172,20 @@ def read(_: Any, like: Lanes, buffer: Any, row: Any, channel: Any, live: Any, na
 
 
 @intrinsic
+def prefetch(_: Any, like: Lanes, buffer: Any, index: Any) -> Any:
+    """Start loading a block of channels into the cache. It may lie outside the buffer."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if buffer != types.none:
+            start = builder.bitcast(builder.gep(builder.extract_value(values[1], 0), [values[2]]), cgutils.voidptr_t)
+            for offset in range(0, like.width * buffer.dtype.bitwidth // 8, 64):
+                line = builder.gep(start, [INT64(offset)])
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
+
+    return types.none(like, buffer, types.int64), emit
+
+
+@intrinsic
 def fold(_: Any, total: Lanes, x: Any, y: Any) -> Any:
     """Take the term x·y into a reduction. NaN wins a max or min."""
 
