@@ -32,3 +32,4 @@ markdown_extensions:
   - toc: {permalink: false}
   - pymdownx.superfences
   - pymdownx.highlight: {use_pygments: false}
+  - pycon

@@ -83,7 +83,7 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
         if weights is not None and not isinstance(structures[1], Pattern):
             weights = diagonal(weights, *views[0][:2])
         dense = max(_dense_dim(a, structures[1]), _dense_dim(b, structures[2]))
-        a, b = _viewed(a, *views[0], dense, summed), _viewed(b, *views[1], dense, summed)
+        a, b = _viewed(a, views[0], dense, summed), _viewed(b, views[1], dense, summed)
     values = reduce_products(plan, a, b, reduction, product, weights, counting, summed)
     if restore is not None:
         values = values.movedim(list(range(len(restore))), list(restore))
@@ -214,8 +214,9 @@ def _simplified(
     return f"{kept_labels[0]},{kept_labels[1]}->{out}", views, summed, restore
 
 
-def _viewed(operand: Operand, labels: str, kept: str, moved: str, dense: int, summed: int) -> Operand:
+def _viewed(operand: Operand, view: View, dense: int, summed: int) -> Operand:
     """View an operand under the labels `kept`. The `moved` ones become its first dense dims, or if summed its last."""
+    labels, kept, moved = view
     if isinstance(operand, HybridTensor):
         return operand if labels == kept else operand._diagonal(labels, kept)
     values = diagonal(operand, labels, kept + moved)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyhybrid.kernels import gemm, threads  # threads notes the process before any fork
+from pyhybrid.kernels import fused, gemm, threads  # threads notes the process before any fork
 from pyhybrid.kernels.choice import Kernels, kernels_for
 from pyhybrid.kernels.walk import Operands, Task, Triple, Walk
 
@@ -23,7 +23,7 @@ def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands, ga
     if walk.grid is not None and gate is None and task.table is None:
         first, second = operands
         if first is not None and second is not None and gemm.suits(walk, task, kernels.fused):
-            out = gemm.reduce_rows(walk, task, first, second)
+            out = gemm.reduce_rows(walk, task, first, second, getattr(kernels.rows, "contiguous", fused.flat))
             if out is not None:
                 return out
     return kernels.rows.reduce_rows(walk, task, operands, gate)

@@ -1,12 +1,15 @@
 """Hands large, well-filled products of masked or plain operands to a batched matrix product."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from pyhybrid.kernels import fused
 from pyhybrid.kernels.walk import Grid, Task, Walk, accumulator
+
+#: Returns a tensor in row-major order.
+Copy = Callable[[Tensor], Tensor]
 
 
 def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
@@ -43,13 +46,16 @@ def _fills(walk: Walk, grid: Grid) -> list[float]:
     )
 
 
-def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor) -> Tensor | None:
+def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor, contiguous: Copy) -> Tensor | None:
     """Return the sum of products, or None if zeros cannot stand in for the padding."""
     grid = walk.grid
     assert grid is not None
     dtype, own_leg, fills = accumulator(task.dtype), task.legs[0], _fills(walk, grid)
     outer, count = len(grid.outer), len(grid.outer) + len(grid.inner)
-    x, y = (_unfold(grid, task, side, values.to(dtype), fills[side]) for side, values in ((1, first), (2, second)))
+    x, y = (
+        _unfold(grid, task, side, values.to(dtype), fills[side], contiguous)
+        for side, values in ((1, first), (2, second))
+    )
     kept = [*range(outer), *(count + n for n in range(2) if own_leg[n] > 1)]
     with torch.autocast(first.device.type, enabled=False):
         out = torch.einsum(*x, *y, kept)
@@ -57,13 +63,15 @@ def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor) -> Tensor
     if fills[1] * fills[2] < 1 and not out.sum().isfinite():
         return None
     # Unlike a view, this result may be written in place after an autograd function returns it.
-    result = torch.ops.aten._unsafe_view(fused.flat(out, task.dtype), task.shape)
+    result = torch.ops.aten._unsafe_view(contiguous(out).to(task.dtype), task.shape)
     if grid.masks[0] is not None and fills[0] < 1:
         result.view(walk.rows, -1).masked_fill_(~grid.masks[0][:, None], 0)
     return result
 
 
-def _unfold(grid: Grid, task: Task, side: int, values: Tensor, fill: float) -> tuple[Tensor, list[int]]:
+def _unfold(
+    grid: Grid, task: Task, side: int, values: Tensor, fill: float, contiguous: Copy
+) -> tuple[Tensor, list[int]]:
     """Return an operand with zeros for padding and a dim for each axis that it varies along, and those axes."""
     leg, mask = task.legs[side], grid.masks[side]
     width = math.prod(leg)
@@ -74,5 +82,5 @@ def _unfold(grid: Grid, task: Task, side: int, values: Tensor, fill: float) -> t
     labels = [label for label, (size, stride) in enumerate(axes) if stride and size > 1]
     # Batch axes go first, as the matrix product wants them. Left to einsum, this copy is several times slower.
     batch = [n for n, axis in enumerate(grid.outer) if axis.first and axis.second] + [len(axes) - 2, len(axes) - 1]
-    labels.sort(key=lambda label: label not in batch)
-    return fused.flat(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels
+    labels.sort(key=lambda label: (0, 0) if label in batch else (1, -axes[label][1]))
+    return contiguous(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels

@@ -76,7 +76,7 @@ def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: 
     return _finished(reduced(squares, "sum", dims, True), finish, dims, keepdim)
 
 
-def _groups(x: HybridTensor[Any], reduction: str, dims: Dims) -> Any:
+def _groups(x: Any, reduction: str, dims: Dims) -> Any:
     """Reduce for broadcasting back: to a plain tensor, unless that would be far larger than `x`."""
     groups = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     return (
