@@ -2,6 +2,7 @@ site_name: pyhybrid
 theme: readthedocs
 use_directory_urls: false
 strict: true
+exclude_docs: "*.py*"
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -20,6 +21,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/doctests.py]
             inherited_members: true
             filters: ["!^_"]
             show_source: false
@@ -32,4 +34,3 @@ markdown_extensions:
   - toc: {permalink: false}
   - pymdownx.superfences
   - pymdownx.highlight: {use_pygments: false}
-  - pycon

@@ -1,19 +1,18 @@
-"""What sparse and masked tensors share: a structure, values on its entries, and most operations."""
+"""What sparse and masked tensors share: a structure, values on its entries, and the methods on those."""
 
-import copyreg
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, containers, derive, metadata, saving
+from pyhybrid import checks, containers, derive, saving
 from pyhybrid.aggregate import aggregate, is_integral
 from pyhybrid.broadcast import diagonal, padded, spread, trimmed
 from pyhybrid.checks import Dims, InputError
 from pyhybrid.equation import letters, result_shape, without
-from pyhybrid.metadata import Member, Members
+from pyhybrid.metadata import Described, Member, Members
 from pyhybrid.modes import has_derivative, innermost, tracing
 from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern
 
@@ -24,23 +23,16 @@ H = TypeVar("H", bound="HybridTensor[Any]")
 CLASSES: dict[type, Any] = {}
 
 
-class HybridTensor(Generic[S]):
+class HybridTensor(Described, Generic[S]):
     """A tensor whose leading dims have only some entries, followed by dense dims."""
 
     _structure: S
     _values: Tensor | None
     #: What a sparse tensor's absent entries stand for: nothing, 0, or a tensor that broadcasts over the leading dims.
     _fill: Tensor | int | None = None
-    _attrs: dict[Any, Any] | None = None
-    _members: Members | None = None
-    #: The instance attributes that belong to the library. Any others are a subclass's.
-    _FIELDS = frozenset({"_structure", "_values", "_fill", "_attrs", "_members", "_zeroed", "_padvalue", "_leaves"})
-    #: The names of a subclass's slots.
-    _SLOTS: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._SLOTS = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
         containers.register(cls)
 
     def _like(self, structure: S, values: Tensor | None) -> Self:
@@ -71,40 +63,6 @@ class HybridTensor(Generic[S]):
         if self._members is None:
             return other
         return other._among(Members(trimmed(move(spread(self._members.ids, self.ndim))), self._members.table))
-
-    def _following(self, source: "HybridTensor[Any]", labels: str, out: str) -> Self:
-        """Let this new tensor, labelled `out`, remember the members of `source`, labelled `labels`."""
-        if source._members is not None:
-            self._members = source._members.relabelled(labels, out)
-        return self
-
-    def _among(self, members: Members) -> Self:
-        """Give this new tensor what its members have in common. A single member gives it all that it had."""
-        present = [members.table[number] for number in members.ids.unique().tolist()]
-        single = len(present) == 1 or (bool(present) and metadata.alike(present))
-        other = self
-        if single:
-            other = object.__new__(present[0].kind)
-            vars(other).update({name: value for name, value in vars(self).items() if name in self._FIELDS})
-            other._adopt(present[0].attributes)
-        other._members = None if single or not present else members
-        other._attrs = metadata.common([member.attrs for member in present] or [{}]) | self.attrs
-        return other
-
-    def _member_table(self) -> list[Member]:
-        """Return what a stack must remember about this tensor."""
-        if self._members is None:
-            return [Member(type(self), self._attributes(), dict(self._attrs or {}))]
-        return [member._replace(attrs=member.attrs | self.attrs) for member in self._members.table]
-
-    def _attributes(self) -> dict[str, Any]:
-        slots = {name: getattr(self, name) for name in self._SLOTS if hasattr(self, name)}
-        return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS} | slots
-
-    def _adopt(self, attributes: dict[str, Any]) -> None:
-        for name, value in attributes.items():
-            if name not in self._FIELDS:
-                object.__setattr__(self, name, value)
 
     def _converted(self, structure: Any, values: Tensor) -> Any:
         """Return a tensor of the other kind, of the same shape and with this one's metadata."""
@@ -178,22 +136,6 @@ class HybridTensor(Generic[S]):
     def _diagonal_flags(self) -> Tensor:
         """Tell for each row of the values whether its last two structural coordinates are equal."""
         raise NotImplementedError
-
-    @property
-    def attrs(self) -> dict[Any, Any]:
-        """Metadata that follows the tensor. A stack shows what its members share, and gives each its own back.
-
-        >>> a, b = (SparseTensor([[0]], attrs={"name": name, "year": 2024}) for name in "ab")
-        >>> torch.stack([a, b]).attrs, torch.stack([a, b])[1].attrs
-        ({'year': 2024}, {'name': 'b', 'year': 2024})
-        """
-        if self._attrs is None:
-            self._attrs = {}
-        return self._attrs
-
-    @attrs.setter
-    def attrs(self, attrs: Mapping[Any, Any]) -> None:
-        self._attrs = dict(checks.instance(attrs, Mapping, "attrs"))  # type: ignore[type-abstract]
 
     @property
     def shape(self) -> torch.Size:

@@ -1,11 +1,13 @@
-"""What a stack remembers about the tensors that it was made of."""
+"""A tensor's `attrs` and its subclass's attributes, and what a stack remembers of those of its members."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import copyreg
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from pyhybrid import checks
 from pyhybrid.broadcast import trimmed
 from pyhybrid.checks import InputError
 
@@ -70,3 +72,68 @@ def alike(members: Sequence[Member]) -> bool:
         if max([len(mapping) for mapping in mappings]) > len(common(mappings)):
             return False
     return all(member.kind is members[0].kind for member in members)
+
+
+class Described:
+    """The part of a tensor that says nothing about its numbers."""
+
+    _attrs: dict[Any, Any] | None = None
+    _members: Members | None = None
+    #: The instance attributes that belong to the library. Any others are a subclass's.
+    _FIELDS = frozenset({"_structure", "_values", "_fill", "_attrs", "_members", "_zeroed", "_padvalue", "_leaves"})
+    #: The names of a subclass's slots.
+    _SLOTS: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._SLOTS = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
+
+    @property
+    def attrs(self) -> dict[Any, Any]:
+        """Metadata that follows the tensor. A stack shows what its members share, and gives each its own back.
+
+        >>> a, b = (SparseTensor([[0]], attrs={"name": name, "year": 2024}) for name in "ab")
+        >>> torch.stack([a, b]).attrs, torch.stack([a, b])[1].attrs
+        ({'year': 2024}, {'name': 'b', 'year': 2024})
+        """
+        if self._attrs is None:
+            self._attrs = {}
+        return self._attrs
+
+    @attrs.setter
+    def attrs(self, attrs: Mapping[Any, Any]) -> None:
+        self._attrs = dict(checks.instance(attrs, Mapping, "attrs"))  # type: ignore[type-abstract]
+
+    def _following(self, source: "Described", labels: str, out: str) -> Self:
+        """Let this new tensor, labelled `out`, remember the members of `source`, labelled `labels`."""
+        if source._members is not None:
+            self._members = source._members.relabelled(labels, out)
+        return self
+
+    def _among(self, members: Members) -> Self:
+        """Give this new tensor what its members have in common. A single member gives it all that it had."""
+        present = [members.table[number] for number in members.ids.unique().tolist()]
+        single = len(present) == 1 or (bool(present) and alike(present))
+        other = self
+        if single:
+            other = object.__new__(present[0].kind)
+            vars(other).update({name: value for name, value in vars(self).items() if name in self._FIELDS})
+            other._adopt(present[0].attributes)
+        other._members = None if single or not present else members
+        other._attrs = common([member.attrs for member in present] or [{}]) | self.attrs
+        return other
+
+    def _member_table(self) -> list[Member]:
+        """Return what a stack must remember about this tensor."""
+        if self._members is None:
+            return [Member(type(self), self._attributes(), dict(self._attrs or {}))]
+        return [member._replace(attrs=member.attrs | self.attrs) for member in self._members.table]
+
+    def _attributes(self) -> dict[str, Any]:
+        slots = {name: getattr(self, name) for name in self._SLOTS if hasattr(self, name)}
+        return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS} | slots
+
+    def _adopt(self, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            if name not in self._FIELDS:
+                object.__setattr__(self, name, value)
