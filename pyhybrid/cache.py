@@ -41,14 +41,19 @@ class Cache:
     def __init__(self) -> None:
         self.entries: dict[Hashable, tuple[Any, list[weakref.ref[Any]]]] = {}
 
-    def get(self, key: Hashable, build: Callable[[], T], *partners: object) -> T:
-        """Return the value for `key` and these very partners, building it on first need."""
+    def get(
+        self, key: Hashable, build: Callable[[], T], *partners: object, keep: Callable[[T], bool] | None = None
+    ) -> T:
+        """Return the value for `key` and these very partners, building it on first need. `keep` may decline it."""
         if torch.compiler.is_dynamo_compiling():
-            return untraced(self.get, key, build, *partners)
+            return untraced(functools.partial(self.get, keep=keep), key, build, *partners)
         key = (key, *map(id, partners)) if partners else (key,)
         entry = self.entries.get(key)
         if entry is None:
-            entry = self.entries.setdefault(key, (lasting(build), self.watch(key, *partners)))
+            value = lasting(build)
+            if keep is not None and not keep(value):
+                return value
+            entry = self.entries.setdefault(key, (value, self.watch(key, *partners)))
         return entry[0]
 
     def find(self, key: Hashable, *partners: object) -> Any:
@@ -68,6 +73,7 @@ def _forget(owner: weakref.ref[Cache], key: Hashable, _: object) -> None:
 
 
 _BY_TENSOR = Cache()
+_USES_OF_A_TENSOR = 8
 
 
 def from_tensor(source: Tensor, key: object, build: Callable[[Tensor], T], versioned: bool = True) -> T:
@@ -76,15 +82,17 @@ def from_tensor(source: Tensor, key: object, build: Callable[[Tensor], T], versi
     Unless `versioned`, writes to it may not be counted, as with the buffers of a compiled graph.
     """
     source = unwrapped(source)
-    key = (key, id(source))
-    entry = _BY_TENSOR.entries.get(key)
+    uses = _BY_TENSOR.get(None, dict[object, Any], source)
+    entry = uses.get(key)
     if entry is not None:
-        copy, version, value = entry[0]
+        copy, version, value = entry
         if unchanged(source, copy, version if versioned else None):
             return value
     copy = lasting(_copy, source)
     value = lasting(build, copy)
-    _BY_TENSOR.entries[key] = ((copy, version_of(source), value), _BY_TENSOR.watch(key, source))
+    if len(uses) >= _USES_OF_A_TENSOR:
+        uses.clear()
+    uses[key] = copy, version_of(source), value
     return value
 
 

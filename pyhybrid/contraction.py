@@ -89,7 +89,8 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
         values = values.movedim(list(range(len(restore))), list(restore))
     if not isinstance(template, HybridTensor):
         return values
-    result = template._result(target or structures[0], values, reduction != "mul" and product is None)
+    structure = structures[0] if target is None else derive.recognised(target, *structures[1:])
+    result = template._result(structure, values, reduction != "mul" and product is None)
     if template._fill is not None and all(isinstance(part, Tensor) or part._fill is not None for part in (a, b)):
         result._fill = 0
     return (

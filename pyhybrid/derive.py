@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from pyhybrid import deferred, planner
 from pyhybrid.aggregate import counts
 from pyhybrid.broadcast import diagonal
+from pyhybrid.cache import once
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.deferred import DeferredPlan, Recipe
 from pyhybrid.equation import letters, narrowed
@@ -24,7 +25,8 @@ S = TypeVar("S", bound=Structure)
 F = TypeVar("F", bound=Callable[..., Pattern])
 
 _DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
-#: Recent plans of plain tensors alone, which list no terms.
+_GENERATIONS = 8
+#: Recent plans of small plain tensors.
 _PLAIN: dict[Hashable, Any] = {}
 
 
@@ -78,13 +80,23 @@ def _cached(key: Hashable, structures: Sequence[AnyStructure | None], build: Cal
             parts.append(True)
         else:
             parts.append(structure)
-    return objects[0].cache.get(tuple(parts), build, *objects[1:]) if objects else _of_plain(tuple(parts), build)
-
-
-def _of_plain(key: Hashable, build: Callable[[], T]) -> T:
+    if objects:
+        return objects[0].cache.get(tuple(parts), build, *objects[1:], keep=lambda value: _is_young(value, objects))
+    small = math.prod([math.prod(one.shape) for one in structures if one is not None]) <= 4096
     if len(_PLAIN) > 64:
         _PLAIN.clear()
-    return _PLAIN.get(key) or _PLAIN.setdefault(key, lasting(build))
+    return once(_PLAIN, tuple(parts), build) if small else lasting(build)
+
+
+def _is_young(value: Any, parents: Sequence[Structure]) -> bool:
+    """Tell whether to cache the structures in `value`. A loop such as `X = X @ A` must not keep all its steps alive."""
+    generation = 1 + max([parent.generation for parent in parents])
+    young = True
+    for part in value if isinstance(value, tuple) else (value,):
+        if isinstance(part, Structure):
+            young = generation <= _GENERATIONS
+            part.generation = generation if young else 0
+    return young
 
 
 def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
@@ -137,7 +149,7 @@ def groups_of(equation: str, pattern: Pattern) -> Pattern | Full:
 def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple[Mask, AnyPlan]:
     """Return the mask of the entries that a term reaches, and the plan that writes them."""
     plan = plan_onto(equation, Full(shape, operands[0].device), *operands)
-    return plan.remember("mask", lambda: Mask.around(counts(plan) > 0)), plan
+    return routed((equation, shape), operands, lambda: Mask.around(counts(plan) > 0)), plan
 
 
 def terms_of(plan: Any) -> Pattern:
@@ -158,7 +170,9 @@ def plan_of(terms: Pattern) -> AnyPlan:
 
 def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:
     """Return `build()`, computed once for these structures."""
-    return build() if tracing() else structure.cache.get(key, build, *partners)
+    if tracing():
+        return build()
+    return structure.cache.get(key, build, *partners, keep=lambda value: _is_young(value, (structure, *partners)))
 
 
 def built(build: Callable[[], T]) -> T:
@@ -171,6 +185,15 @@ def equal(first: Structure, second: Structure) -> bool:
     if first is second or deferring():
         return first is second
     return first.cache.get("equal", lambda: torch.equal(first.tensor, second.tensor), second)
+
+
+def recognised(derived: Structure, *operands: AnyStructure | None) -> Any:
+    """Return the operand that has the same entries as a derived structure, so that they share plans, or else that."""
+    for operand in () if tracing() else operands:
+        alike = type(operand) is type(derived) and operand.shape == derived.shape and operand.rows == derived.rows
+        if alike and equal(derived, cast(Structure, operand)):
+            return operand
+    return derived
 
 
 def require_equal(first: Structure, second: Structure, message: str) -> None:
@@ -209,7 +232,7 @@ def _union(first: Pattern, second: Pattern) -> Pattern:
         both = torch.cat([first.tensor, second.tensor], 1)
         return Pattern(keys.distinct(both.unbind(), first.shape, both.shape[1], first.device)[0], first.shape)
 
-    return first.cache.get("union", build, second)
+    return remembered(first, "union", build, second)
 
 
 def mask_diagonal(mask: Mask, labels: str, out: str) -> Mask:

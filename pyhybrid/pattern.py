@@ -17,6 +17,9 @@ from pyhybrid.plan import Shape
 class Structure:
     """The entries of a sparse or masked tensor, held in a tensor that nobody else can write to."""
 
+    #: How many structures lie in the chain of caches that keeps this one alive.
+    generation = 0
+
     def __init__(self, tensor: Tensor, shape: Shape) -> None:
         self.tensor, self.shape = tensor, shape
         #: The length of `rows`.

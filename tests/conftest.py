@@ -21,3 +21,15 @@ def kernels(request, device):
     with pyhybrid.use_kernels(request.param):
         assert pyhybrid.active_kernels(device) == request.param
         yield request.param
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Save text or bytes as a user's file, and return its path."""
+
+    def write(content):
+        path = tmp_path / "input.txt"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return write

@@ -8,7 +8,7 @@ import torch
 
 import pyhybrid
 from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, planner, spmm, spspmm, torch_scatter_reduce
-from tests.oracle import close, sample
+from tests.oracle import Dense, close, sample
 
 
 @pytest.fixture
@@ -114,3 +114,19 @@ def test_indices_keep_their_pattern_after_other_calls_saw_them():
     A = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0])
     pyhybrid.spspmm_ind(A.indices, 1, A.indices, 0)
     assert SparseTensor(A.indices, A.values, A.shape)._structure is A._structure
+
+
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+@pytest.mark.parametrize("step", [lambda X, A: A @ X, lambda X, A: X @ A, lambda X, A: X.T])
+def test_a_loop_does_not_keep_all_its_steps(no_collector, kind, step):
+    X = A = Dense(torch.ones(5, 5), torch.eye(5).roll(1, 0).bool()).build(kind)
+    steps = weakref.WeakSet()
+    for _ in range(60):
+        X = step(X, A)
+        steps.add(X._structure)
+    assert len(steps) <= 17
+
+
+def test_a_product_with_an_operands_entries_shares_its_plans():
+    A = SparseTensor.from_dense(torch.ones(3, 3))
+    assert (A @ A @ A)._structure is A._structure

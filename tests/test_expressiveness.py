@@ -19,16 +19,6 @@ def example(monkeypatch):
     return require("expressiveness")
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content):
-        path = tmp_path / "pairs.g6"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return str(path)
-
-    return write
-
-
 def marks(capsys):
     return dict(re.findall(r"^(\w[\w ]*?) +\d+ of +\d+  ([x.]+)$", capsys.readouterr().out, re.MULTILINE))
 

@@ -33,16 +33,6 @@ def example(monkeypatch):
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(content):
-        path = tmp_path / "frames.xyz"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return str(path)
-
-    return write
-
-
-@pytest.fixture
 def graph(example):
     def graph(symbols, positions, energy=0.0, **cell):
         atoms = example.Atoms(symbols, positions, **cell)

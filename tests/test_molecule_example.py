@@ -37,16 +37,6 @@ def example(reader):
     return require("molecules")
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content):
-        path = tmp_path / "molecules.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return write
-
-
 def summary(data):
     return [(molecule.num_nodes, molecule.y.item()) for molecule in data.molecules]
 

@@ -17,7 +17,8 @@ _FUSED_FROM = 1 << 16
 
 def activated(norm: Any, activation: nn.Module, rows: Tensor) -> Tensor:
     """Return `activation(norm(rows))`."""
-    usual = type(norm) is nn.BatchNorm1d and norm.affine and norm.track_running_stats and norm.momentum is not None
+    usual = type(norm) is nn.BatchNorm1d and norm.track_running_stats
+    usual = usual and norm.weight is not None and norm.bias is not None and norm.momentum is not None
     # torch's module refuses a single row, and so cannot be traced for a count that depends on the data.
     if usual and (torch.compiler.is_compiling() or len(rows) < 2):
         return activation(_written_out(norm, rows))
