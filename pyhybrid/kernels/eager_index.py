@@ -116,3 +116,8 @@ def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor,
     """Return the `counts[n]` entries from each `starts[n]` on, with `n` as first coordinate, and their positions."""
     owners, rows = expand(starts, counts)
     return torch.cat([owners[None], coordinates[1:].index_select(1, rows)]), rows
+
+
+def take(column: Tensor, rows: Tensor, out: Tensor) -> None:
+    """Write `column[rows]` to `out`."""
+    torch.index_select(column, 0, rows, out=out)

@@ -144,4 +144,4 @@ def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Ten
     if not dim:
         return Pattern(coordinates, shape), None
     order = lasting(keys.order, coordinates[:dim].unbind(), shape[:dim])
-    return Pattern(keys.reordered(coordinates.unbind(), order), shape), order
+    return Pattern(lasting(keys.reordered, coordinates.unbind(), order), shape), order

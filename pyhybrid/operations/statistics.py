@@ -10,13 +10,14 @@ from torch import Tensor
 from pyhybrid import derive
 from pyhybrid.aggregate import aggregate, is_integral
 from pyhybrid.base import HybridTensor
+from pyhybrid.broadcast import spread
 from pyhybrid.equation import letters, without
 from pyhybrid.kernels.walk import accumulator
 from pyhybrid.modes import tracing, under_transform
 from pyhybrid.operations import fills
 from pyhybrid.operations.elementwise import combined
 from pyhybrid.operations.reductions import reduced
-from pyhybrid.pattern import Pattern
+from pyhybrid.pattern import Mask, Pattern
 
 Dims = tuple[int, ...]
 
@@ -130,6 +131,12 @@ def softmax(tensor: HybridTensor[Any], dim: int, log: bool) -> Any:
         return fills.mapped(x, dense).to(dtype)
     if not (log or tracing() or under_transform()) and x._fill is None and isinstance(x._structure, Pattern):
         return x._like(x._structure, _Softmax.apply(x._stored(), x._structure, dim).to(dtype))
+    if isinstance(x._structure, Mask) and x.device.type == "cpu" and x.numel() and not (tracing() or under_transform()):
+        # torch's own is fastest on padded data. It needs a number above -inf in every group.
+        mask = spread(x._structure.tensor, x.ndim)
+        padded = x._stored().where(mask, torch.where(mask.any(dim, True), -torch.inf, 0).to(x.dtype))
+        if padded.detach().amax(dim).min() > -torch.inf:
+            return x._like(x._structure, (torch.log_softmax if log else torch.softmax)(padded, dim).to(dtype))
     shifted = combined(torch.sub, x, _shift(x, (dim,)))
     powers = combined(torch.exp, shifted)
     sums = _nonzero(_groups(powers, "sum", (dim,)))
@@ -144,21 +151,21 @@ class _Softmax(torch.autograd.Function):
         entry = letters(len(pattern.shape))
         group = without(entry, [dim])
         groups = derive.groups_of(f"{entry}->{group}", pattern)
-        pool, spread = (
+        pool, repeat = (
             derive.plan_onto(f"{entry}->{group}", groups, pattern),
             derive.plan_onto(f"{group}->{entry}", pattern, groups),
         )
-        powers = aggregate(spread, aggregate(pool, values, None, "max").nan_to_num_(0, 0, 0).neg_(), None, "sum")
+        powers = aggregate(repeat, aggregate(pool, values, None, "max").nan_to_num_(0, 0, 0).neg_(), None, "sum")
         sums = _nonzero(aggregate(pool, powers.add_(values).exp_(), None, "sum"))
         out = aggregate(
             derive.plan_onto(f"{entry},{group}->{entry}", pattern, pattern, groups), powers, sums.reciprocal_(), "sum"
         )
-        ctx.plans = derive.plan_onto(f"{entry},{entry}->{group}", groups, pattern, pattern), spread
+        ctx.plans = derive.plan_onto(f"{entry},{entry}->{group}", groups, pattern, pattern), repeat
         ctx.save_for_backward(out)
         return out
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        (out,), (pool, spread) = ctx.saved_tensors, ctx.plans
-        centre = aggregate(spread, -aggregate(pool, upstream[0], out, "sum"), None, "sum")
+        (out,), (pool, repeat) = ctx.saved_tensors, ctx.plans
+        centre = aggregate(repeat, -aggregate(pool, upstream[0], out, "sum"), None, "sum")
         return centre.add_(upstream[0]).mul_(out), None, None

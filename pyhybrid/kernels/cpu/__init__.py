@@ -1,6 +1,6 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
-from pyhybrid.kernels.cpu.picking import between, ranges, within
+from pyhybrid.kernels.cpu.picking import between, ranges, take, within
 from pyhybrid.kernels.cpu.rows import reduce_rows
 from pyhybrid.kernels.cpu.sorting import group, lookup, sort_runs, survey
 from pyhybrid.kernels.cpu.transposing import contiguous
@@ -15,6 +15,7 @@ __all__ = [
     "reduce_rows",
     "sort_runs",
     "survey",
+    "take",
     "triangles",
     "within",
 ]

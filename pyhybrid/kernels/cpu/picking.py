@@ -93,3 +93,15 @@ def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor,
     out, rows = empty((dims, total)), empty(total, index_dtype(entries))
     _copy(parts_for(total * dims), coordinates, dims, starts, pointers, out, rows)
     return out, rows
+
+
+@Kernel
+def _take(part: int, parts: int, column: Any, rows: Any, out: Any) -> None:
+    start, stop = share(length(rows), part, parts)
+    for slot in range(start, stop):
+        out[slot] = column[rows[slot]]
+
+
+def take(column: Tensor, rows: Tensor, out: Tensor) -> None:
+    """Gather on all threads, where torch uses one."""
+    _take(parts_for(2 * rows.shape[0]), column, rows, out)
