@@ -12,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These import optional packages, and have no examples to run.
+collect_ignore = ["pyhybrid/kernels/scatter.py", "pyhybrid/kernels/gpu"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that the tests make their tensors on")

@@ -257,12 +257,13 @@ def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: torch.cat([s.A, s.B]).values, "torch.sparse": lambda: torch.cat(s.coo)._values()}
 
 
-@_call("to_dense and from_dense", lambda case: len(case.shape) > 1 and math.prod(case.shape + case.dense) < 3e7)
+@_call("to_dense and from_dense", lambda case: case.entries < 1e5)
 def _(s: Inputs) -> Forms:
-    count = len(s.shape)
+    A = s.M.to_sparse()
+    coo = A.to_torch_sparse_coo()
     return {
-        "pyhybrid": lambda: ph.SparseTensor.from_dense(s.A.to_dense(), count).values,
-        "torch.sparse": lambda: s.coo[0].to_dense().to_sparse(count).values(),
+        "pyhybrid": lambda: ph.SparseTensor.from_dense(A.to_dense(), 3).values,
+        "torch.sparse": lambda: coo.to_dense().to_sparse(3).values(),
     }
 
 

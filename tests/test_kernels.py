@@ -174,3 +174,14 @@ def test_processes_may_fill_an_empty_cache_at_once(tmp_path):
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(lambda code: run(code, NUMBA_CACHE_DIR=str(tmp_path)), scripts)) == ["5 3"] * 3
     assert list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.large
+def test_a_few_terms_among_many_rows(kernels):
+    rows, columns = torch.tensor([[0, 0, 2999], [5, 1700, 5]])
+    x = torch.randn(3, 2000).T.requires_grad_()
+    A = SparseTensor(torch.stack([rows, columns]), None, (3000, 2000))
+    for _ in range(2):
+        out = spmm(A, 1, x)
+        close(out, torch.zeros(3000, 3).index_add(0, rows, x[columns]))
+        close(torch.autograd.grad(out, x, torch.ones(3, 3000).T)[0], A.sum(0)[:, None].expand(-1, 3))

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyhybrid import memory
 from pyhybrid.kernels.eager_index import pointers_of
 from pyhybrid.kernels.roles import OUT
-from pyhybrid.kernels.walk import Leg, Task, Walk, accumulator, index_dtype
+from pyhybrid.kernels.walk import Leg, Operands, Task, Walk, accumulator, index_dtype
 
 _NO_GRID = (None, None, 1, None, None, None)
 
@@ -26,6 +26,23 @@ def flat(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if plain and (dtype is None or values.dtype is dtype):
         return values
     return memory.empty(values.shape, dtype or values.dtype, values.device).copy_(values)
+
+
+def reads_few(walk: Walk, leg: Leg, values: Tensor) -> bool:
+    """Tell whether the terms read so few rows of `values` that gathering those beats copying all."""
+    return len(values) > 4 * len(walk.first) and len(values) * leg.heads * leg.channels == values.numel()
+
+
+def gathered(walk: Walk, side: int, operands: Operands) -> tuple[Walk, Operands]:
+    """Give one of two operands a row for each term, and return the walk that reads them in order."""
+    columns, parts = [walk.first, walk.second], list[Any](operands)
+    parts[side] = parts[side].index_select(0, columns[side])
+
+    def build() -> Walk:
+        columns[side] = torch.arange(len(walk.first), dtype=walk.first.dtype, device=walk.first.device)
+        return Walk(walk.role, walk.rows, walk.pointers, columns[0], columns[1], walk.longest)
+
+    return walk.remember(("gathered", side), build), parts
 
 
 def geometry(walk: Walk) -> tuple[Any, ...]:

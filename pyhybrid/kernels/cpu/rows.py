@@ -18,6 +18,10 @@ _NO_GATE = (None, None, None)
 
 def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None) -> Tensor:
     """Reduce each row's terms; see `pyhybrid.kernels.reduce_rows`."""
+    if walk.grid is None and gate is None and task.table is None:
+        for side, x in enumerate(operands):
+            if x is not None and not x.is_contiguous() and fused.reads_few(walk, task.legs[1 + side], x):
+                walk, operands = fused.gathered(walk, side, operands)
     given = [fused.flat(x) for x in (*operands, *(gate or ())) if x is not None]
     key = (task, *[x is None or x.dtype for x in (*operands, *(gate or ()))], threads.available())
     if known := walk.launches.get(key):
