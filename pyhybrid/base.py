@@ -37,13 +37,8 @@ class HybridTensor(Described, Generic[S]):
 
     def _like(self, structure: S, values: Tensor | None) -> Self:
         """Return a tensor of this class with other contents, which are known to fit each other."""
-        other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__)
+        other = self._copy()
         other._structure, other._values = structure, values
-        if self._SLOTS:
-            other._adopt(self._attributes())
-        if self._attrs is not None:
-            other._attrs = dict(self._attrs)
         if self._members is not None:
             count = max(self._members.ids.ndim, len(structure.shape), len(self._structure.shape))
             other._members = self._members if other.shape[:count] == self.shape[:count] else None

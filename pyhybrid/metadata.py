@@ -11,6 +11,9 @@ from pyhybrid import checks
 from pyhybrid.broadcast import trimmed
 from pyhybrid.checks import InputError
 
+# It cannot list an object's attributes. Those of the library's own classes are known; a subclass breaks the graph.
+_OLD_DYNAMO = torch.__version__ < "2.13"
+
 
 class Member(NamedTuple):
     """One tensor's class, instance attributes and `attrs`."""
@@ -129,7 +132,27 @@ class Described:
             return [Member(type(self), self._attributes(), dict(self._attrs or {}))]
         return [member._replace(attrs=member.attrs | self.attrs) for member in self._members.table]
 
+    def _copy(self) -> Self:
+        """Return a shallow copy, with `attrs` of its own."""
+        other = object.__new__(type(self))
+        if _OLD_DYNAMO and self._is_traced_plainly():
+            for name in self._FIELDS:
+                if name != "_leaves" and hasattr(self, name):
+                    setattr(other, name, getattr(self, name))
+        else:
+            other.__dict__.update(self.__dict__)
+        if self._SLOTS:
+            other._adopt(self._attributes())
+        if self._attrs is not None:
+            other._attrs = dict(self._attrs)
+        return other
+
+    def _is_traced_plainly(self) -> bool:
+        return torch.compiler.is_dynamo_compiling() and type(self).__module__ in ("pyhybrid.sparse", "pyhybrid.masked")
+
     def _attributes(self) -> dict[str, Any]:
+        if _OLD_DYNAMO and self._is_traced_plainly():
+            return {}
         slots = {name: getattr(self, name) for name in self._SLOTS if hasattr(self, name)}
         return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS} | slots
 

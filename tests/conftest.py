@@ -9,7 +9,7 @@ from pyhybrid.kernels.choice import BACKENDS
 
 def require(package):
     """Skip without an optional package, unless PYHYBRID_TEST_ALL says that nothing may be skipped."""
-    if importlib.util.find_spec(package) is None:
+    if importlib.util.find_spec(package.split(".")[0]) is None:
         (pytest.fail if os.environ.get("PYHYBRID_TEST_ALL") else pytest.skip)(f"{package} is not installed")
     return importlib.import_module(package)
 
