@@ -256,14 +256,16 @@ def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: torch.cat([s.A, s.B]).values, "torch.sparse": lambda: torch.cat(s.coo)._values()}
 
 
-@_call("to_dense and from_dense", lambda case: case.entries < 1e5)
+@_call("to_dense and from_dense", _matrix)
 def _(s: Inputs) -> Forms:
     A = s.M.to_sparse()
-    coo = A.to_torch_sparse_coo()
-    return {
-        "pyhybrid": lambda: ph.SparseTensor.from_dense(A.to_dense(), 3).values,
-        "torch.sparse": lambda: coo.to_dense().to_sparse(3).values(),
-    }
+    indices = tuple(A.indices)
+
+    def plain() -> Tensor:
+        dense = A.values.new_zeros(A.shape).index_put_(indices, A.values)
+        return dense[dense.reshape(*A.sparseshape, -1).any(-1).nonzero(as_tuple=True)]
+
+    return {"pyhybrid": lambda: ph.SparseTensor.from_dense(A.to_dense(), 3).values, "index_put_": plain}
 
 
 def _masked(aggr: str, dim: int, s: Inputs) -> Forms:
