@@ -173,7 +173,7 @@ def _first_terms(plan: AnyPlan, form: Form, left: Tensor | None, right: Tensor |
         return torch.arange(math.prod(plan.shapes[role]), device=plan.device).view(plan.shapes[role])
 
     lefts = plan.remember("first left", lambda: reduce_terms(plan, call, (numbers(LEFT), None)))
-    reached = (counts(plan) > 0).view(plan.shapes[OUT] + (1,) * dense)
+    reached = spread(counts(plan) > 0, len(shape))
     factors = []
     for role, values in ((LEFT, left), (RIGHT, right)):
         if values is not None:

@@ -76,7 +76,10 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     plan, target, simpler, counting = derive.routed(
         (equation, simplifying), structures, lambda: _route(equation, structures, simplifying, names)
     )
-    template = onto if target is None else a if type(target) is type(structures[1]) else b
+    # A new structure takes after the first operand of its kind.
+    template, labels = (
+        (onto, out) if target is None else (a, left) if type(target) is type(structures[1]) else (b, right)
+    )
     summed, restore = 0, None
     if simpler is not None:
         equation, views, summed, restore = simpler
@@ -93,11 +96,7 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     result = template._result(structure, values, reduction != "mul" and product is None)
     if template._fill is not None and all(isinstance(part, Tensor) or part._fill is not None for part in (a, b)):
         result._fill = 0
-    return (
-        result
-        if onto is not None
-        else result._following(template, left if type(target) is type(structures[1]) else right, out)
-    )
+    return result if target is None else result._following(template, labels, out)
 
 
 def _route(

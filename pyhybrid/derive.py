@@ -8,7 +8,7 @@ import torch
 
 from pyhybrid import deferred, planner
 from pyhybrid.aggregate import counts
-from pyhybrid.broadcast import diagonal
+from pyhybrid.broadcast import diagonal, spread
 from pyhybrid.cache import once
 from pyhybrid.checks import InputError, same_device
 from pyhybrid.deferred import DeferredPlan, Recipe
@@ -220,7 +220,7 @@ def intersection(first: Any, second: Any) -> Any:
         return first
     if isinstance(first, Mask):
         both = remembered(first, "intersection", lambda: Mask.around(first.tensor & second.tensor), second)
-        return first if equal(both, first) else both
+        return recognised(both, first)
     labels = letters(len(first.shape))
     pattern = sparse_result(f"{labels},{narrowed(second.shape, first.shape)}->{labels}", first, second)[0]
     return first if not deferring() and pattern.rows == first.rows else pattern
@@ -251,7 +251,7 @@ def extended(structure: S, sizes: Shape) -> S:
     def build() -> Any:
         shape, entries = structure.shape + sizes, structure.tensor
         if isinstance(structure, Mask):
-            return Mask.around(entries.view(structure.shape + (1,) * len(sizes)).expand(shape))
+            return Mask.around(spread(entries, len(shape)).expand(shape))
         ranges = [torch.arange(size, device=structure.device) for size in (entries.shape[1], *sizes)]
         entry, *added = [grid.flatten() for grid in torch.meshgrid(*ranges, indexing="ij")]
         return Pattern(torch.cat([entries[:, entry], torch.stack(added)]), shape)

@@ -29,10 +29,14 @@ def of_torch(matrix: Any, layout: torch.layout) -> Parts:
     return torch.cat([batch, rows[None], columns.view(1, -1)]), values.flatten(0, len(batch)), matrix.shape
 
 
-def parts(tensor: HybridTensor[Pattern], name: str, matrix: bool = True) -> tuple[Tensor, Tensor | None]:
-    """Return a copy of the indices, and the values, for a format whose absent entries are zeros."""
-    if matrix and len(tensor._structure.shape) != 2:
+def _require_matrix(tensor: HybridTensor[Pattern], name: str) -> None:
+    if len(tensor._structure.shape) != 2:
         raise InputError(f"{name} needs 2 sparse dims, and got {len(tensor._structure.shape)}; reshape or index first")
+
+
+def matrix_parts(tensor: HybridTensor[Pattern], name: str) -> tuple[Tensor, Tensor | None]:
+    """Return a copy of the indices, and the values, for a matrix format whose absent entries are zeros."""
+    _require_matrix(tensor, name)
     return tensor._structure.tensor.clone(), tensor._factors(name)
 
 
@@ -40,13 +44,15 @@ def to_coo(tensor: HybridTensor[Pattern]) -> Tensor:
     """Return a coalesced `torch.sparse_coo` tensor."""
     if math.prod(tensor.shape) >= 2**63:
         raise InputError(f"the shape {list(tensor.shape)} has more than 2**63 - 1 elements, which torch cannot hold")
-    indices = parts(tensor, "torch's COO layout", matrix=False)[0]
+    tensor._factors("torch's COO layout")
+    indices = tensor._structure.tensor.clone()
     return torch.sparse_coo_tensor(indices, tensor._stored(), tensor.shape, is_coalesced=True, check_invariants=False)
 
 
 def to_csr(tensor: HybridTensor[Pattern]) -> Tensor:
     """Return a `torch.sparse_csr` tensor."""
-    parts(tensor, "torch's CSR layout")
+    _require_matrix(tensor, "torch's CSR layout")
+    tensor._factors("torch's CSR layout")
     return to_coo(tensor).to_sparse_csr()
 
 
@@ -64,7 +70,8 @@ def to_scipy(tensor: HybridTensor[Pattern]) -> Any:
     """Return a `csr_array` for a matrix and a `coo_array` otherwise, from a tensor without dense dims."""
     from scipy import sparse
 
-    indices, values = parts(tensor, "SciPy", matrix=False)[0], tensor._stored()
+    tensor._factors("SciPy")
+    indices, values = tensor._structure.tensor.clone(), tensor._stored()
     values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values.clone()
     listed = sparse.coo_array((values.numpy(force=True), tuple(indices.numpy(force=True))), tuple(tensor.shape))
     return listed.tocsr() if tensor.ndim == 2 else listed
@@ -82,7 +89,7 @@ def to_torch_sparse(tensor: HybridTensor[Pattern]) -> Any:
     """Return a `torch_sparse.SparseTensor`."""
     import torch_sparse
 
-    (rows, columns), values = parts(tensor, "torch_sparse")
+    (rows, columns), values = matrix_parts(tensor, "torch_sparse")
     return torch_sparse.SparseTensor(rows, None, columns, values, tensor._structure.shape, is_sorted=True)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks, derive, display, interop
 from pyhybrid.aggregate import is_integral
 from pyhybrid.base import CLASSES
+from pyhybrid.broadcast import spread
 from pyhybrid.cache import version_of
 from pyhybrid.checks import Dims, InputError
 from pyhybrid.modes import tracing
@@ -141,7 +142,7 @@ class MaskedTensor(TensorLike[Mask]):
     @property
     def fullmask(self) -> Tensor:
         """The mask with an axis of size 1 for each dense dim."""
-        return self.mask.view(self._structure.shape + (1,) * self.dense_dim)
+        return spread(self.mask, self.ndim)
 
     @property
     def padvalue(self) -> float:
@@ -167,7 +168,7 @@ class MaskedTensor(TensorLike[Mask]):
         val = self._storable(val, "val")
         if val == 0 and self._zeroed is not None and self._zeroed == _version(self._values):
             return self._values
-        mask = self._structure.tensor.view(self._structure.shape + (1,) * self.dense_dim)
+        mask = spread(self._structure.tensor, self.ndim)
         return torch.where(mask, self._values, self._values.new_full((), val))
 
     def fill_masked_(self, val: float = 0) -> None:

@@ -153,7 +153,7 @@ class SparseTensor(TensorLike[Pattern]):
 
     def to_edge_index(self) -> tuple[Tensor, Tensor | None]:
         """Return PyG's `edge_index`, with dim 0 as the sources, and `edge_attr`."""
-        return interop.parts(self, "edge_index")
+        return interop.matrix_parts(self, "edge_index")
 
     @classmethod
     def from_torch_sparse_coo(cls, A: Tensor) -> Self:

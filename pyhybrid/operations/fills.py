@@ -10,7 +10,7 @@ from torch import Tensor
 from pyhybrid import derive
 from pyhybrid.aggregate import aggregate, counts, is_integral
 from pyhybrid.base import H, HybridTensor
-from pyhybrid.broadcast import trimmed
+from pyhybrid.broadcast import spread, trimmed
 from pyhybrid.checks import InputError
 from pyhybrid.equation import letters, narrowed
 from pyhybrid.modes import tracing, under_transform
@@ -45,7 +45,7 @@ def cell_plan(pattern: Pattern, cells: Shape) -> AnyPlan:
 def absent(pattern: Pattern, cells: Shape, ndim: int) -> Tensor:
     """Count the absent entries in each cell, as a tensor of `ndim` dims."""
     volume = math.prod([size for size, cell in zip(pattern.shape, cells, strict=True) if cell == 1])
-    stored = counts(cell_plan(pattern, cells)).view(cells + (1,) * (ndim - len(cells)))
+    stored = spread(counts(cell_plan(pattern, cells)), ndim)
     return volume - stored if volume < 2**63 else float(volume) - stored.double()
 
 
