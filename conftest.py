@@ -13,7 +13,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These import optional packages, and have no examples to run.
-collect_ignore = ["pyhybrid/kernels/scatter.py", "pyhybrid/kernels/gpu"]
+collect_ignore = ["pyhybrid/_kernels/torch/scatter.py", "pyhybrid/_kernels/triton"]
 
 
 def pytest_addoption(parser):

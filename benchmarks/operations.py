@@ -11,7 +11,7 @@ from benchmarks.harness import Contender, Row, with_backward
 from benchmarks.inputs import Source, pointers, random_graph
 from benchmarks.sparse_products import installed
 from pyhybrid import SparseTensor
-from pyhybrid.pattern import Pattern
+from pyhybrid._planning.structures import Pattern
 
 
 def _normalised(tensor: Any) -> Any:

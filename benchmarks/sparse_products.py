@@ -11,8 +11,9 @@ from torch import Tensor
 
 from benchmarks.harness import Contender, Row, compiled, forward_only, with_backward
 from benchmarks.inputs import Source, pointers, random_graph
-from pyhybrid import SparseTensor, contract, derive, spmm
-from pyhybrid.pattern import Pattern
+from pyhybrid import SparseTensor, contract, spmm
+from pyhybrid._engine import lookup
+from pyhybrid._planning.structures import Pattern
 
 CHANNELS = 128
 
@@ -81,7 +82,7 @@ def _plan(source: Source, square: bool) -> dict[str, Contender]:
 
     def ours() -> Any:
         X = Pattern(tuples, (nodes, nodes))
-        return derive.plan_onto("ik,kj->ij", X, X, X if square else Pattern(edges, X.shape))
+        return lookup.plan_onto("ik,kj->ij", X, X, X if square else Pattern(edges, X.shape))
 
     return {"pyhybrid": ours, "join in torch": lambda: join_and_filter(tuples, right, tuples, nodes)}
 

@@ -1,15 +1,14 @@
 """Sparse and masked tensors for PyTorch, with fused products and reductions."""
 
+import sys
+
 import torch
 
-from pyhybrid import data, library, nn  # noqa: F401  (library registers the operators)
-from pyhybrid.bilinear import Bilinear
-from pyhybrid.checks import InputError
-from pyhybrid.contraction import contract
-from pyhybrid.index.hashing import decodehash, decodehash_tight, indicehash, indicehash_tight
-from pyhybrid.kernels.choice import active_kernels, use_kernels
-from pyhybrid.masked import MaskedTensor, filterinf
-from pyhybrid.products import (
+from pyhybrid import backend, data, nn  # noqa: F401
+from pyhybrid._engine import operators  # noqa: F401  (registers them with torch)
+from pyhybrid._kernels.choice import active_kernels, use_kernels
+from pyhybrid.backend.hashing import decodehash, decodehash_tight, indicehash, indicehash_tight
+from pyhybrid.backend.products import (
     batched_tensordot,
     broadcast_denseshape,
     mamamm,
@@ -19,11 +18,26 @@ from pyhybrid.products import (
     spspmm,
     spspmpnn,
 )
-from pyhybrid.segments import coalesce, ptr2batch, torch_scatter_reduce
+from pyhybrid.backend.segments import coalesce, ptr2batch, torch_scatter_reduce
+from pyhybrid.backend.terms import filterind, spsphadamard_ind, spspmm_ind
+from pyhybrid.bilinear import Bilinear
+from pyhybrid.checks import InputError
+from pyhybrid.contraction import contract
+from pyhybrid.masked import MaskedTensor, filterinf
 from pyhybrid.sparse import SparseTensor
-from pyhybrid.terms import filterind, spsphadamard_ind, spspmm_ind
 
 torch.serialization.add_safe_globals([MaskedTensor, SparseTensor, data.Batch])
+
+# A pickle names a function by its module. These are the names that format version 1 has for the public ones.
+sys.modules.update(
+    {
+        "pyhybrid.products": backend.products,
+        "pyhybrid.segments": backend.segments,
+        "pyhybrid.terms": backend.terms,
+        "pyhybrid.index": backend,
+        "pyhybrid.index.hashing": backend.hashing,
+    }
+)
 
 __version__ = "0.1.0"
 

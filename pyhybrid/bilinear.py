@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, presets, wigner
-from pyhybrid.aggregate import averaged, is_integral, prepared, require_result
-from pyhybrid.base import HybridTensor
-from pyhybrid.broadcast import common_shape, padded
-from pyhybrid.cache import memoized
+from pyhybrid import checks
+from pyhybrid._engine import lookup, presets, wigner
+from pyhybrid._engine.aggregate import averaged, is_integral, prepared, require_result
+from pyhybrid._engine.autograd import AnyPlan, Call, Form, reduce_terms
+from pyhybrid._engine.broadcast import common_shape, padded
+from pyhybrid._kernels.roles import OUT, WEIGHTS, rows_of
+from pyhybrid._kernels.walk import Leg, accumulator
+from pyhybrid._planning.plan import Shape
+from pyhybrid._planning.structures import Full
+from pyhybrid._runtime.cache import memoized
+from pyhybrid._runtime.modes import tracing, under_transform
+from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
-from pyhybrid.kernels.roles import OUT, WEIGHTS, rows_of
-from pyhybrid.kernels.walk import Leg, accumulator
-from pyhybrid.modes import tracing, under_transform
-from pyhybrid.ops import AnyPlan, Call, Form, reduce_terms
-from pyhybrid.pattern import Full
-from pyhybrid.plan import Shape
 
 _NAMES = ("", "the first operand", "the second operand", "the weights")
 
@@ -196,7 +197,7 @@ class Bilinear:
         own, theirs = first._structure, cast(Any, getattr(weights, "_structure", None))
         if type(theirs) is not type(own) or theirs.shape != own.shape:
             raise InputError(message)
-        derive.require_equal(own, theirs, message)
+        lookup.require_equal(own, theirs, message)
         return weights._factors()
 
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
@@ -214,7 +215,7 @@ class Bilinear:
             values.expand(rows.shape + padded(values.shape, len(leading) + 1)[1:]) if leading else values
             for values in (x, y)
         )
-        plan = derive.plan_onto("i,i->i" if leading else ",->", rows, rows, rows)
+        plan = lookup.plan_onto("i,i->i" if leading else ",->", rows, rows, rows)
         return self._over(plan, x, y, weights, "sum")
 
     def _over(

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, memory
-from pyhybrid.aggregate import aggregate, promoted
-from pyhybrid.base import HybridTensor
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate, promoted
+from pyhybrid._engine.autograd import AnyPlan
+from pyhybrid._engine.broadcast import diagonal, with_dense_dims
+from pyhybrid._planning.equations import parse, result_shape
+from pyhybrid._planning.plan import Shape
+from pyhybrid._planning.planner import roles_of
+from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
+from pyhybrid._runtime import memory
+from pyhybrid._runtime.cache import memoized
+from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.bilinear import Bilinear
-from pyhybrid.broadcast import diagonal, with_dense_dims
-from pyhybrid.cache import memoized
 from pyhybrid.checks import InputError
-from pyhybrid.equation import parse, result_shape
-from pyhybrid.ops import AnyPlan
-from pyhybrid.pattern import AnyStructure, Full, Mask, Pattern
-from pyhybrid.plan import Shape
-from pyhybrid.planner import roles_of
 
 Operand = HybridTensor[Any] | Tensor
 Product = Callable[[Tensor, Tensor], Tensor] | None
@@ -73,7 +75,7 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
     out, left, right = roles_of(equation)
     structures = None if onto is None else _structure(onto, out), _structure(a, left), _structure(b, right)
     simplifying = reduction if product is None else None
-    plan, target, simpler, counting = derive.routed(
+    plan, target, simpler, counting = lookup.cached_on(
         (equation, simplifying), structures, lambda: _route(equation, structures, simplifying, names)
     )
     # A new structure takes after the first operand of its kind.
@@ -92,7 +94,7 @@ def multiply(equation: str, a: Any, b: Any, onto: Any, aggr: str, product: Produ
         values = values.movedim(list(range(len(restore))), list(restore))
     if not isinstance(template, HybridTensor):
         return values
-    structure = structures[0] if target is None else derive.recognised(target, *structures[1:])
+    structure = structures[0] if target is None else lookup.recognised(target, *structures[1:])
     result = template._result(structure, values, reduction != "mul" and product is None)
     if template._fill is not None and all(isinstance(part, Tensor) or part._fill is not None for part in (a, b)):
         result._fill = 0
@@ -113,13 +115,13 @@ def _route(
         if restore is not None:
             shape = tuple([shape[dim] for dim in restore[: len(roles_of(equation)[0])]])
     if target is not None:
-        plan = derive.plan_onto(equation, target, *operands)
+        plan = lookup.plan_onto(equation, target, *operands)
     elif isinstance(operands[0], Pattern) and isinstance(operands[1], Pattern):
-        derived, plan = derive.sparse_result(equation, *operands)
+        derived, plan = lookup.sparse_result(equation, *operands)
     elif isinstance(operands[0], Mask) or isinstance(operands[1], Mask):
-        derived, plan = derive.masked_result(equation, shape, *operands)
+        derived, plan = lookup.masked_result(equation, shape, *operands)
     else:
-        plan = derive.plan_onto(equation, Full(shape, operands[0].device), *operands)
+        plan = lookup.plan_onto(equation, Full(shape, operands[0].device), *operands)
     out, left, right = roles_of(equation)
     return plan, derived, simpler, (simpler is not None and simpler[2] > 0) or not set(left + right) <= set(out)
 
@@ -128,7 +130,7 @@ def _viewed_structure(structure: AnyStructure, labels: str, kept: str) -> AnyStr
     if isinstance(structure, Full):
         return Full(tuple([structure.shape[labels.index(label)] for label in kept]), structure.device)
     return (
-        derive.mask_diagonal(structure, labels, kept) if isinstance(structure, Mask) and labels != kept else structure
+        lookup.mask_diagonal(structure, labels, kept) if isinstance(structure, Mask) and labels != kept else structure
     )
 
 
@@ -157,13 +159,13 @@ def reduce_products(
         return aggregate(plan, x, y, reduction, counting and promoted(x, y) is torch.bool, summed)
     if isinstance(product, Bilinear) and reduction in ("sum", "mean"):
         return product._over(plan, x, y, weights, reduction)
-    terms = derive.terms_of(plan)
+    terms = lookup.terms_of(plan)
     if isinstance(product, Bilinear):
         x, y, weights = [
             None if part is None else rows_of(terms, role, part, plan) for role, part in ((1, x), (2, y), (1, weights))
         ]
         each = Full(terms.rows, terms.device)
-        messages = product._over(derive.plan_onto("i,i->i", each, each, each), x, y, weights, "sum")
+        messages = product._over(lookup.plan_onto("i,i->i", each, each, each), x, y, weights, "sum")
     else:
         messages = product(rows_of(terms, 1, x, plan), rows_of(terms, 2, y, plan))
     values = reduce_messages(terms, messages, reduction, "product")
@@ -234,7 +236,7 @@ def rows_of(terms: Pattern, role: int, values: Tensor | None, plan: AnyPlan | No
         values = values.reshape(rows.shape + values.shape[len(plan.shapes[role]) :])
     size = terms.rows[0] * math.prod(values.shape[1:]) * values.dtype.itemsize
     memory.require(size, terms.device, "one row for each term", "use the built-in product, or onto= with fewer entries")
-    return aggregate(derive.plan_onto(f"{'oab'[role]}->oab", terms, rows), values, None, "sum")
+    return aggregate(lookup.plan_onto(f"{'oab'[role]}->oab", terms, rows), values, None, "sum")
 
 
 def reduce_messages(terms: Pattern, messages: Any, reduction: str, source: str) -> Tensor:
@@ -244,4 +246,4 @@ def reduce_messages(terms: Pattern, messages: Any, reduction: str, source: str) 
         raise InputError(
             f"{source} returned shape {list(messages.shape)} for {terms.rows[0]} terms; it must keep one row a term"
         )
-    return aggregate(derive.plan_onto("oab->o", Full(terms.shape[:1], terms.device), terms), messages, None, reduction)
+    return aggregate(lookup.plan_onto("oab->o", Full(terms.shape[:1], terms.device), terms), messages, None, reduction)

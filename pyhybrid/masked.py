@@ -7,17 +7,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, display, interop
-from pyhybrid.aggregate import is_integral
-from pyhybrid.base import CLASSES
-from pyhybrid.broadcast import spread
-from pyhybrid.cache import version_of
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import is_integral
+from pyhybrid._engine.broadcast import spread
+from pyhybrid._functions import fills
+from pyhybrid._functions.methods import TensorLike
+from pyhybrid._functions.reductions import reduced
+from pyhybrid._planning.structures import Mask
+from pyhybrid._runtime.cache import version_of
+from pyhybrid._runtime.modes import tracing
+from pyhybrid._tensor import display, interop
+from pyhybrid._tensor.base import CLASSES
 from pyhybrid.checks import Dims, InputError
-from pyhybrid.modes import tracing
-from pyhybrid.operations import fills
-from pyhybrid.operations.methods import TensorLike
-from pyhybrid.operations.reductions import reduced
-from pyhybrid.pattern import Mask
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
@@ -137,7 +139,7 @@ class MaskedTensor(TensorLike[Mask]):
     @property
     def mask(self) -> Tensor:
         """True at the valid entries. Writing to it changes nothing here."""
-        return self._structure.shown()
+        return self._structure.public_copy()
 
     @property
     def fullmask(self) -> Tensor:
@@ -247,7 +249,7 @@ class MaskedTensor(TensorLike[Mask]):
         >>> MaskedTensor([1.0, 2.0], [False, True]).to_sparse().indices
         tensor([[1]])
         """
-        pattern = derive.valid_entries(self._structure)
+        pattern = lookup.valid_entries(self._structure)
         return self._converted(pattern, fills.at_entries(self._values, pattern).expand(*pattern.rows, *self.denseshape))
 
     def to_torch_masked(self) -> Tensor:

@@ -7,18 +7,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, derive, display, interop, memory
-from pyhybrid.aggregate import TOO_DENSE, aggregate, is_integral
-from pyhybrid.base import CLASSES
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate, is_integral
+from pyhybrid._functions import shapes
+from pyhybrid._functions.methods import TensorLike
+from pyhybrid._functions.reductions import reduced
+from pyhybrid._planning import keys
+from pyhybrid._planning.equations import letters
+from pyhybrid._planning.plan import Shape
+from pyhybrid._planning.planner import label_sizes
+from pyhybrid._planning.structures import Full, Mask, Pattern
+from pyhybrid._runtime import memory
+from pyhybrid._runtime.memory import TOO_DENSE
+from pyhybrid._tensor import display, interop
+from pyhybrid._tensor.base import CLASSES
 from pyhybrid.checks import Dims, InputError
-from pyhybrid.equation import letters
-from pyhybrid.index import keys
-from pyhybrid.operations import shapes
-from pyhybrid.operations.methods import TensorLike
-from pyhybrid.operations.reductions import reduced
-from pyhybrid.pattern import Full, Mask, Pattern
-from pyhybrid.plan import Shape
-from pyhybrid.planner import label_sizes
 
 _FLIPPED = "if indices has one row an entry, pass indices.T or use SparseTensor.from_points"
 
@@ -32,11 +36,11 @@ def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str)
             for part in values
         ]
     labels = letters(len(listing.shape))
-    pattern, plan = derive.sparse_result(f"{labels}->{labels}", listing)
+    pattern, plan = lookup.sparse_result(f"{labels}->{labels}", listing)
     return pattern, [None if part is None else aggregate(plan, part, None, reduction) for part in values]
 
 
-@derive.derivation
+@lookup.derivation
 def _claimed_canonical(listing: Pattern) -> Pattern:
     if not listing.canonical:
         raise InputError("is_coalesced is True, but indices are unsorted or repeat; pass is_coalesced=False")
@@ -82,7 +86,7 @@ class SparseTensor(TensorLike[Pattern]):
         sparse_shape = _sparse_shape(coordinates, values, None if shape is None else checks.sizes(shape, "shape"))
         listing = Pattern.of(coordinates, sparse_shape, "indices")
         if is_coalesced:
-            listing = derive.pattern_from(_claimed_canonical, [listing], listing.shape, listing.rows[0])
+            listing = lookup.pattern_from(_claimed_canonical, [listing], listing.shape, listing.rows[0])
         self._structure, (self._values,) = coalesced(listing, [values], reduction)
         if fill_value is not None:
             self._fill = self._filled_with(fill_value)._fill
@@ -211,7 +215,7 @@ class SparseTensor(TensorLike[Pattern]):
             valid = self._like(pattern, pattern.tensor.new_ones(self.nnz, dtype=torch.bool))
             return Mask.around(valid._filled_with(self._fill is not None).to_dense())
 
-        return self._converted(derive.remembered(pattern, ("mask", self._fill is None), build), data)
+        return self._converted(lookup.remembered(pattern, ("mask", self._fill is None), build), data)
 
     def to_dense(self) -> Tensor:
         """Return a plain tensor, with the fill value or else zeros for the absent entries.
@@ -245,7 +249,7 @@ class SparseTensor(TensorLike[Pattern]):
     @property
     def indices(self) -> Tensor:
         """The coordinates, `[sparse_dim, nnz]` int64, sorted and distinct. Writing to them changes nothing here."""
-        return self._structure.shown()
+        return self._structure.public_copy()
 
     @property
     def values(self) -> Tensor | None:
@@ -330,7 +334,7 @@ class SparseTensor(TensorLike[Pattern]):
             return self._diagonal(labels, out) if return_sparse else self._diagonal(labels, out).to_dense()
         sizes = label_sizes([out, labels], [None, self._structure])
         target = Full(tuple([sizes[label] for label in out]), self.device)
-        return aggregate(derive.plan_onto(f"{labels}->{out}", target, self._structure), self._values, None, "sum")
+        return aggregate(lookup.plan_onto(f"{labels}->{out}", target, self._structure), self._values, None, "sum")
 
     def _arguments(self) -> dict[str, Any]:
         indices, shape = self._structure.tensor, list(self._structure.shape)

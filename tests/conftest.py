@@ -4,7 +4,7 @@ import os
 import pytest
 
 import pyhybrid
-from pyhybrid.kernels.choice import BACKENDS
+from pyhybrid._kernels.choice import BACKENDS
 
 
 def require(package):

@@ -8,8 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pyhybrid import Bilinear, contract
-from pyhybrid.kernels import choice, gemm
-from pyhybrid.kernels.gpu import row_loop, rows
+from pyhybrid._kernels import choice, gemm
+from pyhybrid._kernels.triton import row_loop, rows
 from tests.oracle import sample
 
 STRUCTURES = [("sparse", "sparse", "sparse"), ("sparse", "masked", "masked"), ("masked", "masked", "masked")]

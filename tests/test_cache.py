@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import pyhybrid
-from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, planner, spmm, spspmm, torch_scatter_reduce
+from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, spmm, spspmm, torch_scatter_reduce
+from pyhybrid._planning import planner
 from tests.oracle import Dense, close, sample
 
 

@@ -8,7 +8,7 @@ import torch
 
 from pyhybrid import InputError, MaskedTensor, SparseTensor, active_kernels, contract, mamamm, spmm, use_kernels
 from pyhybrid import torch_scatter_reduce as scatter
-from pyhybrid.kernels import threads
+from pyhybrid._kernels import threads
 from tests.conftest import require
 from tests.oracle import close
 from tests.processes import run

@@ -8,8 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pyhybrid
-from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, planner
-from pyhybrid.deferred import Recipe
+from pyhybrid import InputError, MaskedTensor, SparseTensor, contract
+from pyhybrid._engine.graphs import Recipe
+from pyhybrid._planning import planner
 from tests.oracle import REDUCTIONS, close, present, sample
 
 
@@ -65,7 +66,7 @@ def test_a_compiled_function_reuses_cached_plans_on_the_fused_kernels(kind, devi
     compiled = torch.compile(layer, fullgraph=True)
     expected, _ = layer(X, A), compiled(X, A)
     monkeypatch.setattr(planner, "build", None)
-    module, calls = pyhybrid.kernels.kernels_for(X.device), []
+    module, calls = pyhybrid._kernels.kernels_for(X.device), []
     assert module.fused
     real = module.rows.reduce_rows
     monkeypatch.setattr(module.rows, "reduce_rows", lambda *arguments: calls.append(1) or real(*arguments))

@@ -44,7 +44,7 @@ def test_training_on_fresh_patterns_leaves_nothing_behind():
     for number in range(120):
         step(number)
         if number in (19, 119):
-            kinds = torch.Tensor, pyhybrid.plan.Plan, pyhybrid.pattern.Structure, weakref.ref
+            kinds = torch.Tensor, pyhybrid._planning.plan.Plan, pyhybrid._planning.structures.Structure, weakref.ref
             counts.append(sum(issubclass(type(thing), kinds) for thing in gc.get_objects()))
     print(counts[1] - counts[0])
     """

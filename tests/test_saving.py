@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import pyhybrid
 from pyhybrid import InputError, MaskedTensor, SparseTensor, contract
 from tests.oracle import check, sample
 
@@ -109,3 +110,10 @@ def test_pin_memory(kind, monkeypatch):
     (result,) = torch.utils.data._utils.pin_memory.pin_memory([x.build(kind).to("cpu")])
     assert [id(tensor) for tensor in pinned] == [id(result._structure.tensor), id(result._values)]
     check(result.to(x.values.device, non_blocking=True), x)
+
+
+@pytest.mark.parametrize(
+    "name", ["products\nspmm", "segments\ncoalesce", "terms\nfilterind", "index.hashing\nindicehash"]
+)
+def test_functions_pickled_in_format_version_1(name):
+    assert pickle.loads(f"cpyhybrid.{name}\n.".encode()) is getattr(pyhybrid, name.split()[1])

@@ -1,5 +1,5 @@
 """The names of `pygho.backend.MaTensor`."""
 
-from pyhybrid import MaskedTensor, filterinf
+from pyhybrid.masked import MaskedTensor, filterinf
 
 __all__ = ["MaskedTensor", "filterinf"]

@@ -1,5 +1,5 @@
 """The names of `pygho.backend.Spmamm`."""
 
-from pyhybrid import spmamm
+from pyhybrid.backend.products import spmamm
 
 __all__ = ["spmamm"]

@@ -1,5 +1,5 @@
 """The names of `pygho.backend.Spmm`."""
 
-from pyhybrid import spmm
+from pyhybrid.backend.products import spmm
 
 __all__ = ["spmm"]

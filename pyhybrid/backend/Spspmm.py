@@ -1,5 +1,7 @@
 """The names of `pygho.backend.Spspmm`."""
 
-from pyhybrid import filterind, ptr2batch, spsphadamard, spsphadamard_ind, spspmm, spspmm_ind, spspmpnn
+from pyhybrid.backend.products import spsphadamard, spspmm, spspmpnn
+from pyhybrid.backend.segments import ptr2batch
+from pyhybrid.backend.terms import filterind, spsphadamard_ind, spspmm_ind
 
 __all__ = ["filterind", "ptr2batch", "spsphadamard", "spsphadamard_ind", "spspmm", "spspmm_ind", "spspmpnn"]

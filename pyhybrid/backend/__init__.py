@@ -1,5 +1,17 @@
-"""PygHO's module paths, so that moving over is a change of import."""
+"""All that exists for PygHO: its named products, term lists, hashing and scatter, and its module paths."""
 
-from pyhybrid.backend import Mamamm, MaTensor, Spmamm, Spmm, Spspmm, SpTensor, utils
+from pyhybrid.backend import Mamamm, MaTensor, Spmamm, Spmm, Spspmm, SpTensor, hashing, products, segments, terms, utils
 
-__all__ = ["MaTensor", "Mamamm", "SpTensor", "Spmamm", "Spmm", "Spspmm", "utils"]
+__all__ = [
+    "MaTensor",
+    "Mamamm",
+    "SpTensor",
+    "Spmamm",
+    "Spmm",
+    "Spspmm",
+    "hashing",
+    "products",
+    "segments",
+    "terms",
+    "utils",
+]

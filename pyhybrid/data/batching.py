@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, interop
-from pyhybrid.base import HybridTensor
+from pyhybrid import checks
+from pyhybrid._tensor import interop
+from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.sparse import SparseTensor

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyhybrid import checks, memory
+from pyhybrid import checks
+from pyhybrid._kernels.torch.index import expand
+from pyhybrid._planning.structures import Pattern
+from pyhybrid._runtime import memory
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
-from pyhybrid.kernels.eager_index import expand
-from pyhybrid.pattern import Pattern
 from pyhybrid.sparse import SparseTensor
 
 Sizes = Sequence[int] | Tensor | None
@@ -23,7 +24,7 @@ def _edges(A: SparseTensor) -> Pattern:
 
 
 def _distances(edges: Tensor, nodes: int, hops: int) -> Tensor:
-    from pyhybrid.kernels.cpu import search  # importing Numba takes a while
+    from pyhybrid._kernels.numba import search  # importing Numba takes a while
 
     return search.distances(edges.cpu(), nodes, hops).to(edges.device)
 

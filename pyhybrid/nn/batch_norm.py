@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyhybrid.kernels import fused, kernels_for
-from pyhybrid.kernels.walk import accumulator
-from pyhybrid.modes import tracing, under_transform
-from pyhybrid.ops import transformed
+from pyhybrid._engine.autograd import transformed
+from pyhybrid._kernels import fused, kernels_for
+from pyhybrid._kernels.walk import accumulator
+from pyhybrid._runtime import private
+from pyhybrid._runtime.modes import tracing, under_transform
 
 # Below this many values, torch's two calls take less time.
 _FUSED_FROM = 1 << 16
@@ -48,14 +49,14 @@ def fuses(norm: Any, activation: nn.Module, rows: Tensor) -> bool:
     """Tell whether one kernel can stand in for a usual `BatchNorm1d` and the activation."""
     if not norm.training or tracing() or under_transform() or type(activation) is not nn.ReLU:
         return False
-    hooked = any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in (norm, activation))
+    hooked = private.has_hooks(norm) or private.has_hooks(activation)
     suits = rows.dtype in (torch.float32, torch.float64) and rows.numel() >= _FUSED_FROM and not hooked
     same = all(part.dtype is rows.dtype and part.is_cpu for part in (rows, norm.weight, norm.bias))
     return same and suits and rows.shape[1] == len(norm.weight) and kernels_for(rows.device).name == "numba"
 
 
 def _with_relu(norm: Any, rows: Tensor) -> Tensor:
-    from pyhybrid.kernels.cpu import normalisation  # importing Numba takes a while
+    from pyhybrid._kernels.numba import normalisation  # importing Numba takes a while
 
     rows = rows.contiguous()
     with torch.no_grad():

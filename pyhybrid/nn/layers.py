@@ -11,16 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyhybrid import checks, derive
-from pyhybrid.aggregate import aggregate, is_integral
-from pyhybrid.base import HybridTensor
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate, is_integral
+from pyhybrid._planning.equations import letters
+from pyhybrid._planning.structures import Full
+from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
-from pyhybrid.equation import letters
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.nn.mlp import MLP
 from pyhybrid.nn.packing import packed, unpacked
-from pyhybrid.pattern import Full
 from pyhybrid.sparse import SparseTensor
 
 T = TypeVar("T", SparseTensor, MaskedTensor)
@@ -137,7 +138,7 @@ def _spread(X: SparseTensor, labels: str, nodes: Tensor) -> Tensor:
     batch = letters(X.sparse_dim - 2)
     equation = f"{batch}{labels[0]}->{batch}{'ii' if labels == 'ii' else 'ij'}"
     return aggregate(
-        derive.plan_onto(equation, X._structure, Full(tuple(nodes.shape[:-1]), X.device)), nodes, None, "sum"
+        lookup.plan_onto(equation, X._structure, Full(tuple(nodes.shape[:-1]), X.device)), nodes, None, "sum"
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyhybrid import checks
-from pyhybrid.base import HybridTensor
+from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.nn import batch_norm
 from pyhybrid.nn.packing import packed, unpacked

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pyhybrid import derive
-from pyhybrid.aggregate import aggregate
-from pyhybrid.equation import letters
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate
+from pyhybrid._planning.equations import letters
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.sparse import SparseTensor
 
@@ -24,6 +24,6 @@ def unpacked(rows: Tensor, entries: SparseTensor, like: Any) -> Any:
     if isinstance(like, MaskedTensor):
         labels = letters(like.masked_dim)
         rows = aggregate(
-            derive.plan_onto(f"{labels}->{labels}", like._structure, entries._structure), rows, None, "sum"
+            lookup.plan_onto(f"{labels}->{labels}", like._structure, entries._structure), rows, None, "sum"
         )
     return like._result(like._structure, rows, zeroed=True)

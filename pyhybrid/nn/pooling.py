@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid.base import HybridTensor
+from pyhybrid._tensor.base import HybridTensor
+from pyhybrid.backend.products import spmm
 from pyhybrid.checks import InputError
 from pyhybrid.masked import MaskedTensor
-from pyhybrid.products import spmm
 from pyhybrid.sparse import SparseTensor
 
 

@@ -1,0 +1,260 @@
+"""Plans and structures that follow from other structures, each built once and cached on them."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from pyhybrid._engine import graphs
+from pyhybrid._engine.aggregate import counts
+from pyhybrid._engine.autograd import AnyPlan
+from pyhybrid._engine.broadcast import diagonal, spread
+from pyhybrid._engine.graphs import DeferredPlan, Recipe
+from pyhybrid._kernels.roles import OUT
+from pyhybrid._planning import keys, planner
+from pyhybrid._planning.equations import letters, narrowed
+from pyhybrid._planning.plan import Plan, Shape
+from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern, Structure
+from pyhybrid._runtime import private
+from pyhybrid._runtime.cache import once
+from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced
+from pyhybrid.checks import InputError, same_device
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Structure)
+F = TypeVar("F", bound=Callable[..., Pattern])
+
+_DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
+_GENERATIONS = 8
+#: Recent plans of small plain tensors.
+_PLAIN: dict[Hashable, Any] = {}
+
+
+def derivation(function: F) -> F:
+    """Let a traced graph call a function from patterns to a pattern, through `pattern_from`."""
+    _DERIVATIONS[function.__name__] = function
+    return function
+
+
+def pattern_from(
+    function: Callable[..., Pattern],
+    sources: Sequence[Pattern],
+    shape: Shape,
+    count: int | None,
+    canonical: bool = True,
+) -> Pattern:
+    """Call a `derivation`, whose result has `shape` and, if that is known beforehand, `count` entries."""
+    if deferring():
+        return graphs.entries(Recipe.of(function.__name__, sources, sources[0].device), shape, count, canonical)
+    return function(*sources)
+
+
+def plan_named(name: str, structures: list[Any]) -> Any:
+    """Return the plan that a recipe stands for."""
+    if name == "listed":
+        return plan_of(*structures)
+    return sparse_result(name, *structures[1:])[1] if structures[OUT] is None else plan_onto(name, *structures)
+
+
+def pattern_named(name: str, structures: list[Any]) -> Pattern:
+    """Return the pattern that a recipe stands for."""
+    if name in _DERIVATIONS:
+        return _DERIVATIONS[name](*structures)
+    if name.startswith("*"):
+        return terms_of(plan_named(name[1:], structures))
+    return sparse_result(name, *structures[1:])[0]
+
+
+def cached_on(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
+    """Like `remembered`, for structures of any kind."""
+    return build() if tracing() else _cached(key, structures, build)
+
+
+def _cached(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
+    """Cache on the first structure that is an object. Those of plain tensors count by value."""
+    objects: list[Structure] = []
+    parts: list[Hashable] = [key]
+    for structure in structures:
+        if isinstance(structure, Structure):
+            objects.append(structure)
+            parts.append(True)
+        else:
+            parts.append(structure)
+    if objects:
+        return objects[0].cache.get(tuple(parts), build, *objects[1:], keep=lambda value: _is_young(value, objects))
+    small = math.prod([math.prod(one.shape) for one in structures if one is not None]) <= 4096
+    if len(_PLAIN) > 64:
+        _PLAIN.clear()
+    return once(_PLAIN, tuple(parts), build) if small else outside_modes(build)
+
+
+def _is_young(value: Any, parents: Sequence[Structure]) -> bool:
+    """Tell whether to cache the structures in `value`. A loop such as `X = X @ A` must not keep all its steps alive."""
+    generation = 1 + max([parent.generation for parent in parents])
+    young = True
+    for part in value if isinstance(value, tuple) else (value,):
+        if isinstance(part, Structure):
+            young = generation <= _GENERATIONS
+            part.generation = generation if young else 0
+    return young
+
+
+def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(_planned, equation, structures)
+
+    def build() -> tuple[Plan, Any]:
+        _device(structures)
+        return planner.build(equation, structures)
+
+    return _cached(equation, structures, build)
+
+
+def _device(structures: Sequence[AnyStructure | None]) -> torch.device:
+    devices = [structure.device for structure in structures if structure is not None]
+    for device in devices[1:]:
+        same_device(devices[0], device, "the operands")
+    return devices[0]
+
+
+def plan_onto(equation: str, *structures: AnyStructure) -> AnyPlan:
+    """Return the plan for a target and its operands."""
+    if deferring():
+        recipe = Recipe.of(equation, structures, _device(structures))
+        return DeferredPlan(recipe, [structure.rows for structure in structures])
+    return _planned(equation, structures)[0]
+
+
+def sparse_result(equation: str, *operands: Pattern) -> tuple[Pattern, AnyPlan]:
+    """Return the entries that a term reaches, and the plan that writes them."""
+    structures = (None, *operands)
+    if deferring():
+        roles, recipe = planner.roles_of(equation), Recipe.of(equation, structures, _device(operands))
+        sizes = planner.label_sizes(roles, structures)
+        pattern = graphs.entries(recipe, tuple([sizes[label] for label in roles[OUT]]))
+        return pattern, DeferredPlan(recipe, [structure.rows for structure in (pattern, *operands)])
+    plan, pattern = _planned(equation, structures)
+    return pattern, plan
+
+
+def groups_of(equation: str, pattern: Pattern) -> Pattern | Full:
+    """Return the groups that a reduction forms: all of them, unless that is far more than there are entries."""
+    out, labels = planner.roles_of(equation)
+    shape = tuple([pattern.shape[labels.index(label)] for label in out])
+    if keys.is_compact(math.prod(shape), pattern.rows[0]):
+        return Full(shape, pattern.device)
+    return sparse_result(equation, pattern)[0]
+
+
+def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple[Mask, AnyPlan]:
+    """Return the mask of the entries that a term reaches, and the plan that writes them."""
+    plan = plan_onto(equation, Full(shape, operands[0].device), *operands)
+    return cached_on((equation, shape), operands, lambda: Mask.around(counts(plan) > 0)), plan
+
+
+def terms_of(plan: Any) -> Pattern:
+    """Return a plan's terms as the entries of an `[out, left, right]` tensor of flat rows."""
+    shape = tuple([math.prod(rows) for rows in plan.shapes])
+    if isinstance(plan, DeferredPlan):
+        return graphs.entries(Recipe("*" + plan.recipe.text, *plan.recipe[1:]), shape, canonical=False)
+    return plan.remember("terms", lambda: Pattern(plan.listed(), shape, canonical=False))
+
+
+def plan_of(terms: Pattern) -> AnyPlan:
+    """Return the plan whose terms are the entries of an `[out, left, right]` pattern."""
+    out, left, right = terms.shape
+    if deferring():
+        return DeferredPlan(Recipe.of("listed", [terms], terms.device), [(out,), (left,), (right,)])
+    return terms.cache.get("plan", lambda: Plan(((out,), (left,), (right,)), terms.tensor.unbind()))
+
+
+def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:
+    """Return `build()`, computed once for these structures."""
+    if tracing():
+        return build()
+    return structure.cache.get(key, build, *partners, keep=lambda value: _is_young(value, (structure, *partners)))
+
+
+def built(build: Callable[[], T]) -> T:
+    """Return `build()`, whose structures may be used outside the current mode or transform."""
+    return build() if tracing() else outside_modes(build)
+
+
+def equal(first: Structure, second: Structure) -> bool:
+    """Tell whether two structures of one kind and shape are known to have the same entries."""
+    if first is second or deferring():
+        return first is second
+    return first.cache.get("equal", lambda: torch.equal(first.tensor, second.tensor), second)
+
+
+def recognised(derived: Structure, *operands: AnyStructure | None) -> Any:
+    """Return the operand that has the same entries as a derived structure, so that they share plans, or else that."""
+    for operand in () if tracing() else operands:
+        alike = type(operand) is type(derived) and operand.shape == derived.shape and operand.rows == derived.rows
+        if alike and equal(derived, cast(Structure, operand)):
+            return operand
+    return derived
+
+
+def require_equal(first: Structure, second: Structure, message: str) -> None:
+    """Raise unless two structures of one kind and shape have the same entries; in a graph, when it runs."""
+    if first is not second and deferring():
+        private.assume(first.tensor.shape[-1] == second.tensor.shape[-1])
+        private.assert_async((first.tensor == second.tensor).all(), message)
+    elif not equal(first, second):
+        raise InputError(message)
+
+
+def union(first: Any, second: Any) -> Any:
+    """Return the entries that either of two patterns or masks has."""
+    if equal(first, second):
+        return first
+    if isinstance(first, Mask):
+        return remembered(first, "union", lambda: Mask.around(first.tensor | second.tensor), second)
+    return pattern_from(_union, [first, second], first.shape, None)
+
+
+def intersection(first: Any, second: Any) -> Any:
+    """Return the entries of `first` that `second`, which may broadcast, has too: `first` itself, if that is all."""
+    if first is second:
+        return first
+    if isinstance(first, Mask):
+        both = remembered(first, "intersection", lambda: Mask.around(first.tensor & second.tensor), second)
+        return recognised(both, first)
+    labels = letters(len(first.shape))
+    pattern = sparse_result(f"{labels},{narrowed(second.shape, first.shape)}->{labels}", first, second)[0]
+    return first if not deferring() and pattern.rows == first.rows else pattern
+
+
+@derivation
+def _union(first: Pattern, second: Pattern) -> Pattern:
+    def build() -> Pattern:
+        both = torch.cat([first.tensor, second.tensor], 1)
+        return Pattern(keys.distinct(both.unbind(), first.shape, both.shape[1], first.device)[0], first.shape)
+
+    return remembered(first, "union", build, second)
+
+
+def mask_diagonal(mask: Mask, labels: str, out: str) -> Mask:
+    """Return the diagonal of the dims that have one label."""
+    return remembered(mask, ("diagonal", labels, out), lambda: Mask.around(diagonal(mask.tensor, labels, out)))
+
+
+def valid_entries(mask: Mask) -> Pattern:
+    """Return the coordinates at which a mask is True."""
+    return remembered(mask, "entries", lambda: Pattern(mask.tensor.nonzero().T.contiguous(), mask.shape))
+
+
+def extended(structure: S, sizes: Shape) -> S:
+    """Return the structure with further dims, along which every entry is present."""
+
+    def build() -> Any:
+        shape, entries = structure.shape + sizes, structure.tensor
+        if isinstance(structure, Mask):
+            return Mask.around(spread(entries, len(shape)).expand(shape))
+        ranges = [torch.arange(size, device=structure.device) for size in (entries.shape[1], *sizes)]
+        entry, *added = [grid.flatten() for grid in torch.meshgrid(*ranges, indexing="ij")]
+        return Pattern(torch.cat([entries[:, entry], torch.stack(added)]), shape)
+
+    return remembered(structure, ("extended", sizes), build)

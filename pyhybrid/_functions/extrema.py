@@ -1,0 +1,102 @@
+"""Extrema together with their positions, as `torch.max(tensor, dim)` returns them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import highest_rank
+from pyhybrid._engine.broadcast import spread
+from pyhybrid._functions import fills, shapes
+from pyhybrid._functions.elementwise import combined
+from pyhybrid._functions.reductions import reduced
+from pyhybrid._kernels.roles import OUT
+from pyhybrid._kernels.walk import accumulator
+from pyhybrid._planning.equations import letters, narrowed
+from pyhybrid._planning.structures import Full, Mask, Pattern
+from pyhybrid._runtime.modes import under_transform
+from pyhybrid._tensor.base import HybridTensor
+from pyhybrid.checks import InputError
+
+
+def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim: bool) -> tuple[Any, Any]:
+    """Return the `"max"` or `"min"` along a dim, and the first position that has it, which gets the whole gradient.
+
+    In a plain result, a group without entries has the value 0 and the position -1.
+    """
+    dim, structure, plain = checks.dim(dim, tensor.ndim, "dim"), tensor._structure, getattr(torch, reduction)
+    size, fill = tensor.shape[dim], None if tensor._fill is None else tensor._fills()
+    if not size:
+        raise InputError(f"dim {dim} has size 0, so no position holds its {reduction}")
+    if dim >= len(structure.shape):
+        last = dim - tensor.ndim
+        return (
+            fills.mapped(tensor, lambda values: plain(values, last, keepdim).values),
+            fills.mapped(tensor, lambda values: plain(values, last, keepdim).indices),
+        )
+    if fill is not None and fill.shape[dim] != 1:
+        fills.require_small(tensor.shape, tensor._values, fill)
+        return plain(tensor.to_dense(), dim, keepdim)
+
+    bare, values = tensor._unfilled(), reduced(tensor.detach(), reduction, (dim,), True)
+    best, labels = values if isinstance(values, Tensor) else values._stored(), letters(len(structure.shape))
+    # Counting from the end makes the first position the highest, and leaves 0 for a group without any.
+    exact = accumulator(torch.float64 if size > 1 << 24 and tensor.dtype.is_floating_point else tensor.dtype)
+    if size > 1 << 53 and exact is not torch.int64:
+        raise InputError(f"dim {dim} has size {size}; positions can be found up to 2**53")
+    if isinstance(structure, Mask):
+        owner, named, ranks = (
+            Full((size,), tensor.device),
+            labels[dim],
+            torch.arange(size, 0, -1, dtype=exact, device=tensor.device),
+        )
+    else:
+        owner, named = structure, labels
+        ranks = lookup.remembered(structure, ("ranks", dim, exact), lambda: (size - structure.tensor[dim]).to(exact))
+    groups = Full(tuple(best.shape[: len(labels)]), tensor.device)
+    plan = lookup.plan_onto(f"{labels},{named}->{narrowed(groups.shape, structure.shape)}", groups, structure, owner)
+    scores = highest_rank(plan, best, tensor._stored(), ranks).long()
+    stored = scores
+    if fill is not None:
+        first = spread(structure.cache.get(("first absent", dim), lambda: _first_absent(structure, dim)), tensor.ndim)
+        scores = torch.maximum(scores, ((fill == values) | (fill != fill)) * (size - first))
+    if tensor.requires_grad or under_transform():
+        own = spread(ranks.long()[(None,) * dim] if isinstance(structure, Mask) else ranks.long(), bare._stored().ndim)
+        picked = reduced(combined(lambda x, score: x.where(own == score, 0), bare, scores), "sum", (dim,), True)
+        values = (picked if fill is None else torch.where(stored == scores, picked, fill)).to(tensor.dtype)
+    positions: Any = torch.where(scores > 0, size - scores, -1)
+    positions = positions if isinstance(values, Tensor) else values.with_values(positions)
+    return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
+
+
+def _first_absent(pattern: Pattern, dim: int) -> Tensor:
+    """Return the first position along `dim` that has no entry, or the dim's size."""
+    cells = (*pattern.shape[:dim], 1, *pattern.shape[dim + 1 :])
+    plan: Any = fills.cell_plan(pattern, cells)
+    walk, coordinates = plan.walk(OUT), pattern.tensor[dim]
+    starts = walk.pointers[:-1].long()
+    low, high = torch.zeros_like(starts), walk.pointers.diff().long()
+    # A group's coordinates rise, so they equal their ranks up to the first gap, and exceed them after it.
+    for _ in range(walk.longest.bit_length()):
+        middle = (low + high) >> 1
+        entries = walk.first.index_select(0, (starts + middle).clamp_(max=len(coordinates) - 1))
+        whole = (coordinates.index_select(0, entries) == middle) & (low < high)
+        low, high = torch.where(whole, middle + 1, low), torch.where(whole, high, middle)
+    return low.view(cells)
+
+
+def position(tensor: HybridTensor[Any], reduction: str, dim: int | None, keepdim: bool) -> Any:
+    """Return `argmax` or `argmin`. Without a dim, the position is that in the flattened tensor."""
+    tensor = tensor.detach()
+    if dim is not None:
+        return with_positions(tensor, reduction, dim, keepdim)[1]
+    if isinstance(tensor._fill, Tensor) and tensor._fill.ndim and not tensor.dense_dim:
+        # Flattening would spread the fill value out, so take the rows first.
+        values, columns = with_positions(tensor, reduction, -1, False)
+        row = getattr(torch, f"arg{reduction}")(values)
+        found = row * tensor.shape[-1] + columns.flatten()[row]
+    else:
+        found = with_positions(shapes.flatten(tensor), reduction, 0, False)[1]
+    return found.reshape((1,) * tensor.ndim) if keepdim else found

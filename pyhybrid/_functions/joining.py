@@ -1,0 +1,150 @@
+"""Stacking and concatenation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.broadcast import common_shape, padded, spread, trimmed
+from pyhybrid._functions import elementwise, fills, shapes
+from pyhybrid._planning import keys
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._runtime import memory
+from pyhybrid._runtime.modes import outside_modes
+from pyhybrid._tensor import metadata
+from pyhybrid._tensor.base import H, HybridTensor, leading
+from pyhybrid._tensor.metadata import Members
+from pyhybrid.checks import InputError
+
+
+def stack(tensors: Sequence[H], dim: int = 0) -> H:
+    """Join tensors of one shape along a new dim, which is structural unless it comes after a dense one."""
+    parts = _checked(tensors)
+    position = checks.dim(dim, parts[0].ndim + 1, "dim")
+    _require_shapes(parts, None)
+    if position > len(parts[0]._structure.shape):
+        return _joined([shapes.unsqueeze(part, position) for part in parts], position, False)
+    return _joined(parts, position, True)
+
+
+def cat(tensors: Sequence[H], dim: int = 0) -> H:
+    """Join tensors along a dim. Along a dense dim, the result has the union of their entries."""
+    parts = _checked(tensors)
+    position = checks.dim(dim, parts[0].ndim, "dim")
+    _require_shapes(parts, position)
+    return _joined(parts, position, False)
+
+
+def catvalue(tensors: Sequence[H]) -> H:
+    """Join along the last dense dim, and broadcast the dense dims before it."""
+    dense = [part.denseshape for part in tensors]
+    if not all(dense):
+        raise InputError(
+            f"catvalue joins the last dense axis, but the dense shapes are {[list(shape) for shape in dense]}; "
+            "give scalar values an axis with .unsqueeze(-1)"
+        )
+    if all(shape[:-1] == dense[0][:-1] for shape in dense):
+        return _joined(_checked(tensors), tensors[0].ndim - 1, False)
+    common, parts = common_shape(*[shape[:-1] for shape in dense]), []
+    for part in _checked(tensors):
+        structural = part._structure.shape
+        part = shapes.reshaped(part, structural + padded(part.denseshape, len(common) + 1), len(structural))
+        values = part._stored().expand(*part._structure.rows, *common, -1)
+        parts.append(part._moved(part._structure, values, lambda array: array))
+    return _joined(parts, parts[0].ndim - 1, False)
+
+
+def _checked(tensors: Sequence[H]) -> list[H]:
+    first = next(part for part in tensors if isinstance(part, HybridTensor))
+    for part in tensors:
+        if not isinstance(part, HybridTensor) or type(part._structure) is not type(first._structure):
+            raise InputError(
+                f"a {type(first).__name__} cannot be joined with a {type(part).__name__}; convert one with "
+                ".to_sparse(), .to_masked(), SparseTensor.from_dense or MaskedTensor"
+            )
+        checks.same_device(first.device, part.device, "the tensors")
+        if (part._fill is None) != (first._fill is None):
+            raise InputError("only some of the tensors have a fill value; give all one, or none, with .with_fill")
+    count = max([len(part._structure.shape) for part in tensors])
+    return [shapes.with_structural(part, min(count, part.ndim)) for part in tensors]
+
+
+def _require_shapes(parts: list[H], dim: int | None) -> None:
+    shapes = [[size for place, size in enumerate(part.shape) if place != dim] for part in parts]
+    for part, shape in zip(parts, shapes, strict=True):
+        if shape != shapes[0] or part.ndim != parts[0].ndim:
+            rule = "they must be equal" if dim is None else f"they may differ in dim {dim} only"
+            raise InputError(f"the tensors have shapes {list(parts[0].shape)} and {list(part.shape)}; {rule}")
+
+
+def _joined(parts: list[H], dim: int, new: bool) -> H:
+    """Join along the dim `dim`, or along a `new` structural one in its place."""
+    first, sources = parts[0], [part._structure for part in parts]
+    values: Tensor | None
+    join: Any = torch.stack if new else torch.cat
+    if dim >= len(sources[0].shape) + new:
+        structure = sources[0]
+        for source in sources[1:]:
+            structure = lookup.union(structure, source)
+        values = torch.cat([elementwise.on(part, structure) for part in parts], dim - first.ndim)
+    elif isinstance(sources[0], Mask):
+        structure = lookup.built(lambda: Mask.around(join([source.tensor for source in sources], dim)))
+        values = join([part._stored() for part in parts], dim)
+    else:
+        if all(source is sources[0] for source in sources):
+            key = ("joined", len(parts), dim, new)
+            structure, order = lookup.remembered(sources[0], key, lambda: _entries(sources, dim, new))
+        else:
+            structure, order = lookup.built(lambda: _entries(sources, dim, new))
+        values = None if all(part._values is None for part in parts) else torch.cat([part._stored() for part in parts])
+        values = values if values is None or order is None else values.index_select(0, order)
+    result = leading(parts)._like(structure, values)
+
+    def side_by_side(arrays: list[Tensor]) -> Tensor:
+        """Join arrays that broadcast over the parts."""
+        arrays = [spread(array, first.ndim).unsqueeze(dim) if new else spread(array, first.ndim) for array in arrays]
+        common = list(common_shape(*[array.shape[:dim] + (1,) + array.shape[dim + 1 :] for array in arrays]))
+        sizes = [[*common[:dim], 1 if new else part.shape[dim], *common[dim + 1 :]] for part in parts]
+        common[dim] = result.shape[dim]
+        fills.require_small(common, values, *arrays)
+        return trimmed(torch.cat([array.expand(size) for array, size in zip(arrays, sizes, strict=True)], dim))
+
+    if any(isinstance(part._fill, Tensor) for part in parts):
+        given = [trimmed(part._fills()).to(result.dtype) for part in parts]
+        constant = not any(fill.ndim or fill.requires_grad or fill != given[0] for fill in given)
+        result._fill = given[0] if constant else side_by_side(given)
+    if all(type(part) is type(first) and not (part._attrs or part._members or part._attributes()) for part in parts):
+        return result
+    table: list[metadata.Member] = []
+    ids = []
+    for part in parts:
+        ids.append((len(table), part._members))
+        table += part._member_table()
+    if metadata.alike(table):
+        result._members = None
+        return result
+    numbers = [torch.tensor(start, device="cpu") if own is None else own.ids + start for start, own in ids]
+    result._attrs = None
+    return result._among(Members(side_by_side(numbers), tuple(table)))
+
+
+def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Tensor | None]:
+    """Return the joined pattern, and the order of the parts' entries in it, unless they keep theirs."""
+    shape, sizes = patterns[0].shape, [1 if new else pattern.shape[dim] for pattern in patterns]
+    shape = (*shape[:dim], checks.size(sum(sizes), "the joined size"), *shape[dim + (not new) :])
+    coordinates = memory.empty((len(shape), sum([part.rows[0] for part in patterns])), torch.int64, patterns[0].device)
+    start = offset = 0
+    for pattern, size in zip(patterns, sizes, strict=True):
+        target = coordinates[:, start : start + pattern.rows[0]]
+        if new:
+            target[:dim], target[dim], target[dim + 1 :] = pattern.tensor[:dim], offset, pattern.tensor[dim:]
+        else:
+            target.copy_(pattern.tensor)[dim] += offset
+        start, offset = start + pattern.rows[0], offset + size
+    if not dim:
+        return Pattern(coordinates, shape), None
+    order = outside_modes(keys.order, coordinates[:dim].unbind(), shape[:dim])
+    return Pattern(outside_modes(keys.reordered, coordinates.unbind(), order), shape), order

@@ -1,0 +1,184 @@
+"""Reductions over any dims: of the entries, or of everything that a tensor with a fill value stands for."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate, counts, is_integral
+from pyhybrid._engine.autograd import wants_gradient
+from pyhybrid._engine.broadcast import spread, trimmed
+from pyhybrid._functions import elementwise, fills, indexing, shapes
+from pyhybrid._kernels.walk import accumulator
+from pyhybrid._planning.equations import letters
+from pyhybrid._planning.structures import Full, Mask
+from pyhybrid._runtime import memory
+from pyhybrid._runtime.modes import under_transform
+from pyhybrid._tensor.base import HybridTensor
+
+_DENSE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "mul": torch.prod,
+    "any": lambda values, dim: values.select(dim, 0),
+}
+
+
+def reduced(
+    tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], keepdim: bool, sparse: bool = False
+) -> Any:
+    """Reduce over distinct dims, counted from the front.
+
+    A sparse tensor gives a plain one, unless `sparse` is set or only dense dims are reduced.
+    """
+    sparse = sparse or (len(dims) > 0 and min(dims) >= len(tensor._structure.shape))
+    if tensor._fill is None:
+        return _of_entries(tensor, reduction, dims, keepdim, sparse)
+    result = _with_fill(tensor, reduction, dims, sparse)
+    return result if keepdim else shapes.squeeze(result, dims) if sparse else result.squeeze(dims)
+
+
+def _of_entries(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> Any:
+    count = len(tensor._structure.shape)
+    structure, values = tensor._structure, tensor._values
+    if dims and max(dims) >= count:
+        structure, values = _over_dense_dims(tensor, reduction, dims, keepdim)
+    key = (count, dims, keepdim, sparse)
+    target, plan, labels, out = lookup.remembered(structure, key, lambda: _route(structure, *key))
+    result = aggregate(plan, values, None, reduction, True)
+    if values is not tensor._values:
+        result = result.to(_dtype(tensor.dtype, reduction))
+    if target is None:
+        return result
+    return tensor._result(target, result, reduction != "mul")._following(tensor, labels, out)
+
+
+def _route(structure: Any, count: int, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> tuple[Any, Any, str, str]:
+    """Return any structure of the result, the plan, and the labels of the first `count` dims and of the result."""
+    labels, units = letters(len(structure.shape)), letters(count, len(structure.shape))
+    kept = [dim for dim in range(count) if keepdim or dim not in dims]
+    out = "".join([units[dim] if dim in dims else labels[dim] for dim in kept])
+    equation, shape = f"{labels}->{out}", tuple([1 if dim in dims else structure.shape[dim] for dim in kept])
+    if isinstance(structure, Mask):
+        return *lookup.masked_result(equation, shape, structure), labels[:count], out
+    if sparse:
+        return *lookup.sparse_result(equation, structure), labels[:count], out
+    return None, lookup.plan_onto(equation, Full(shape, structure.device), structure), labels[:count], out
+
+
+def _dtype(dtype: torch.dtype, reduction: str) -> torch.dtype:
+    """Return the dtype that torch would give."""
+    if not is_integral(dtype) or reduction in ("max", "min", "any"):
+        return dtype
+    return torch.get_default_dtype() if reduction == "mean" else torch.int64
+
+
+def _widened(values: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean" and is_integral(values.dtype):
+        return values.double()
+    return values.to(accumulator(values.dtype)) if reduction in ("sum", "mean", "mul") else values
+
+
+def _over_dense_dims(
+    tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], keepdim: bool
+) -> tuple[Any, Tensor]:
+    """Reduce the dense dims among `dims`, or else make them the last structural ones."""
+    structure, shape = tensor._structure, tensor.denseshape
+    count, rows = len(structure.shape), len(structure.rows)
+    dense = [dim - count for dim in sorted(dims) if dim >= count]
+    sizes = tuple([shape[dim] for dim in dense])
+    rest = [1 if dim in dense else size for dim, size in enumerate(shape) if keepdim or dim not in dense]
+    values = tensor._entries().movedim([rows + dim for dim in dense], list(range(rows, rows + len(dense))))
+    # Ties share a gradient equally only within one reduction.
+    if not math.prod(sizes) or (reduction in ("max", "min") and (len(dense) < len(dims) or values.is_complex())):
+        structure = lookup.extended(structure, sizes)
+        return structure, values.reshape(*structure.rows, *rest)
+    values = values.reshape(*structure.rows, math.prod(sizes), *rest)
+    return structure, _DENSE[reduction](_widened(values, reduction), rows)
+
+
+def _with_fill(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], sparse: bool) -> Any:
+    """Reduce the stored entries and the absent ones together, and keep the dims."""
+    pattern, shape, dtype = tensor._structure, tensor.shape, _dtype(tensor.dtype, reduction)
+    count, bare = len(pattern.shape), tensor._unfilled()
+    if not math.prod([shape[dim] for dim in dims]):
+        result = _of_entries(bare, reduction, dims, True, sparse)
+        return result._filled_with(int(reduction == "mul")) if sparse else result
+    if not dims or min(dims) >= count or (reduction == "sum" and not isinstance(tensor._fill, Tensor)):
+        result = _of_entries(bare, reduction, dims, True, sparse or not dims)
+        if isinstance(result, Tensor):
+            return result
+        result._fill = 0
+        if isinstance(tensor._fill, Tensor):
+            result._fill = trimmed(_over(_widened(fills.dense_fill(tensor), reduction), dims, reduction).to(dtype))
+        return result if sparse else result.to_dense()
+    if reduction == "any":
+        first = indexing.getitem(tensor, tuple([slice(1 if dim in dims else None) for dim in range(len(shape))]))
+        return first if sparse else first.to_dense()
+
+    size = math.prod([1 if dim in dims else length for dim, length in enumerate(shape)]) * 8
+    memory.require(size, tensor.device, "the result", "reduce the stored entries alone, after .with_fill(None)")
+    bare = bare._like(pattern, _widened(tensor._stored(), reduction))
+    fill = _widened(fills.dense_fill(tensor), reduction)
+    result = _total(bare, fill, dims, reduction).to(dtype)
+    if not sparse:
+        return result
+    groups = _of_entries(bare._like(pattern, None), "any", tuple([dim for dim in dims if dim < count]), True, True)
+    values = fills.at_entries(result, groups._structure).expand(*groups._structure.rows, *result.shape[count:])
+    return groups._like(groups._structure, values)._filled_with(result)
+
+
+def _over(values: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
+    """Reduce a plain tensor over several dims, and keep them."""
+    if dims and reduction not in ("mul", "any"):
+        return _DENSE[reduction](values, dims, True)
+    for dim in dims:
+        values = _DENSE[reduction](values, dim).unsqueeze(dim)
+    return values
+
+
+def _total(bare: HybridTensor[Any], fill: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
+    """Combine the stored entries with the fill value of each cell, weighted by the cell's absent entries."""
+    pattern, shape = bare._structure, bare.shape
+    count, volume = len(pattern.shape), math.prod([shape[dim] for dim in dims])
+    cells = tuple([fill.shape[dim] if dim in dims else shape[dim] for dim in range(count)])
+    groups = tuple([1 if dim in dims else shape[dim] for dim in range(count)])
+    if cells != groups and not fills.is_small(cells + shape[count:], bare._values, fill):
+        # The fill varies along a reduced dim. A sum can still start from all of it and correct the stored entries.
+        if reduction not in ("sum", "mean") or not fill.isfinite().all():
+            fills.require_small(cells + shape[count:])
+        fill = fill if is_integral(fill.dtype) else fill.to(torch.promote_types(fill.dtype, torch.float64))
+        repeats = volume // math.prod([fill.shape[dim] for dim in dims])
+        total = _of_entries(elementwise.combined(torch.sub, bare, fill), "sum", dims, True, False)
+        total = total + _over(fill, dims, "sum") * repeats
+        return total / float(volume) if reduction == "mean" else total
+    absent = fills.absent(pattern, cells, len(shape))
+    stored = _of_entries(bare, "sum" if reduction == "mean" else reduction, dims, True, False)
+    if reduction == "mul":
+        return stored * _over(torch.where(absent > 0, fill, 1) ** absent, dims, "mul")
+    if reduction in ("sum", "mean"):
+        total = stored + _over(torch.where(absent > 0, fill, 0) * absent, dims, "sum")
+        return total / float(volume) if reduction == "mean" else total
+
+    # A group's stored extremum stands in for its cells that have no absent entries.
+    reached = spread(counts(fills.cell_plan(pattern, groups)) > 0, len(shape))
+    candidates = torch.where(absent > 0, fill.detach(), stored.detach())
+    best = _over(candidates, dims, reduction)
+    best = torch.where(reached, (torch.maximum if reduction == "max" else torch.minimum)(stored.detach(), best), best)
+    if not (wants_gradient([stored, fill]) or under_transform()) or is_integral(best.dtype):
+        return best
+    ties = _of_entries(elementwise.combined(torch.eq, bare.detach(), best), "sum", dims, True, False)
+    weights = absent * (fill == best)
+    change = ties * _change(stored) + _over(weights * _change(fill), dims, "sum")
+    return best + change / (ties + _over(weights, dims, "sum")).clamp_min(1)
+
+
+def _change(values: Tensor) -> Tensor:
+    """Return zeros that have the derivative of `values`."""
+    finite = torch.where(values.isfinite(), values, 0)
+    return finite - finite.detach()

@@ -1,0 +1,137 @@
+"""The one place that picks a back end."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from pyhybrid.checks import InputError
+
+
+class Backend(NamedTuple):
+    """Where a back end's kernels are, and what they need."""
+
+    rows: str
+    keys: str
+    package: str
+    devices: tuple[str, ...] | None
+    fused: bool
+    install: str = ""
+
+
+#: In order of preference.
+BACKENDS = {
+    "triton": Backend("triton", "torch.index", "triton", ("cuda",), True, "pip install triton"),
+    "numba": Backend("numba", "numba", "numba", ("cpu",), True, "pip install numba"),
+    "torch_scatter": Backend(
+        "torch.scatter",
+        "torch.index",
+        "torch_scatter",
+        ("cpu", "cuda"),
+        False,
+        "pip install --no-build-isolation torch_scatter torch_sparse",
+    ),
+    "torch": Backend("torch.rows", "torch.index", "torch", None, False),
+}
+
+
+class Kernels(NamedTuple):
+    """A loaded back end."""
+
+    name: str
+    rows: ModuleType
+    keys: ModuleType
+    fused: bool
+
+
+requested: ContextVar[str | None] = ContextVar("pyhybrid_kernels", default=None)
+
+# `os.environ.get` takes a microsecond to miss, which is a tenth of a small call.
+_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("PYHYBRID_KERNELS")
+
+
+@contextlib.contextmanager
+def use_kernels(name: str) -> Iterator[None]:
+    """Run the calls in a block, and their backward passes, on one back end.
+
+    `name` is `"numba"`, `"triton"`, `"torch_scatter"`, `"torch"`, or `"auto"` for the best one that serves each
+    device. The choice holds for the current thread, and overrides the variable `PYHYBRID_KERNELS`.
+
+    >>> with use_kernels("torch"):
+    ...     active_kernels("cpu")
+    'torch'
+    """
+    token = requested.set(_checked(name, "the name given to use_kernels"))
+    try:
+        yield
+    finally:
+        requested.reset(token)
+
+
+def active_kernels(device: torch.device | str = "cpu") -> str:
+    """Return the name of the back end that a call on `device` would use now.
+
+    >>> with use_kernels("auto"):
+    ...     active_kernels("cpu")
+    'numba'
+    """
+    return kernels_for(torch.device(device)).name
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    """Return the requested back end if it serves `device`, and otherwise the best that does."""
+    return _load(requested.get() or (_VARIABLE in _ENVIRONMENT and os.environ["PYHYBRID_KERNELS"]) or "auto", device)
+
+
+def _checked(name: str, source: str) -> str:
+    canonical = name.strip().lower() if isinstance(name, str) else None
+    if canonical == "auto":
+        return canonical
+    if canonical not in BACKENDS:
+        raise InputError(f"{source} is {name!r}; use one of auto, {', '.join(BACKENDS)}")
+    backend = BACKENDS[canonical]
+    try:
+        importlib.import_module(backend.package)
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            f"the {canonical!r} kernels need {backend.package}, which failed to import ({error}); "
+            f"install it with: {backend.install}"
+        ) from error
+    return canonical
+
+
+@functools.cache
+def _load(request: str, device: torch.device) -> Kernels:
+    request = _checked(request, "PYHYBRID_KERNELS")
+    if request == "triton" and importlib.import_module("triton").knobs.runtime.interpret:
+        return _loaded(request)  # Triton's interpreter takes CPU tensors.
+    return _best(sorted(BACKENDS, key=lambda name: name != request), device)
+
+
+@functools.cache
+def after(name: str, device: torch.device) -> Kernels:
+    """Return the best back end for `device` other than `name`, for the dtypes that that one lacks."""
+    return _best([other for other in BACKENDS if other != name], device)
+
+
+def _best(names: list[str], device: torch.device) -> Kernels:
+    for name in names:
+        backend = BACKENDS[name]
+        if backend.devices is None or device.type in backend.devices:
+            try:
+                importlib.import_module(backend.package)
+            except (ImportError, OSError):
+                continue
+            return _loaded(name)
+    raise AssertionError("plain torch serves every device")
+
+
+def _loaded(name: str) -> Kernels:
+    rows, index = (importlib.import_module(f"pyhybrid._kernels.{module}") for module in BACKENDS[name][:2])
+    return Kernels(name, rows, index, BACKENDS[name].fused)

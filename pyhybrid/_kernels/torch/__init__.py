@@ -1,0 +1,1 @@
+"""Kernels in plain torch, for any device, and on torch_scatter."""

@@ -1,0 +1,123 @@
+"""The index kernels in plain torch, for any device."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pyhybrid._kernels.tables import FEWER_TERMS, Bound, Groups, Runs, Survey, require_terms
+from pyhybrid._kernels.walk import index_dtype
+
+_CANDIDATES_AT_ONCE = 1 << 23
+
+
+def survey(coordinates: Tensor) -> Survey:
+    """Find each dim's extremes, and whether the order is canonical."""
+    steps = coordinates.diff(dim=1)
+    rises = steps[-1] > 0
+    for step in steps.flip(0)[1:]:
+        rises = (step > 0) | ((step == 0) & rises)
+    *extremes, canonical = torch.cat([coordinates.amin(1), coordinates.amax(1), rises.all()[None]]).tolist()
+    return Survey(extremes[: len(coordinates)], extremes[len(coordinates) :], bool(canonical))
+
+
+def pointers_of(counts: Tensor) -> Tensor:
+    """Return where each group starts, and then where the last ends."""
+    return torch.cat([counts.new_zeros(1, dtype=torch.int64), counts.cumsum(0)])
+
+
+def _groups(pointers: Tensor, first: Tensor, second: Tensor) -> Groups:
+    longest = int(pointers.diff().max()) if len(first) else 0
+    return Groups(pointers.to(index_dtype(len(first))), first, second, longest)
+
+
+def group(keys: Tensor, groups: int, first: Tensor, second: Tensor) -> Groups:
+    """Order two columns by keys below `groups`, stably."""
+    keys, order = keys.sort(stable=True)
+    pointers = torch.searchsorted(keys, torch.arange(groups + 1, dtype=keys.dtype, device=keys.device))
+    firsts = first[order]
+    return _groups(pointers, firsts, firsts if second is first else second[order])
+
+
+def sort_runs(keys: Tensor, bound: int) -> Runs:
+    """Sort keys below `bound`, stably, and find the runs of equal ones."""
+    keys, order = keys.sort(stable=True)
+    distinct, owners, counts = keys.unique_consecutive(return_inverse=True, return_counts=True)
+    dtype = index_dtype(len(keys))
+    order = order.to(dtype)
+    return Runs(distinct, owners.to(dtype), _groups(pointers_of(counts), order, order))
+
+
+def lookup(keys: Tensor, queries: Tensor) -> Tensor:
+    """Return each query's position among sorted, distinct keys, of which there is at least one, or -1."""
+    positions = torch.searchsorted(keys, queries).clamp_(max=len(keys) - 1)
+    return positions.masked_fill_(keys[positions] != queries, -1)
+
+
+def expand(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """List `counts[n]` positions from each `starts[n]` on. Return each one's `n`, and the positions."""
+    owners = torch.repeat_interleave(counts)
+    shifts = starts + counts - counts.cumsum(0)
+    return owners, torch.arange(len(owners), device=owners.device).add_(shifts.index_select(0, owners))
+
+
+def triangles(p: Tensor, q: Tensor, p_rows: Groups, q_rows: Groups, universe: int) -> tuple[Tensor, Groups]:
+    """List the keys common to the rows `p[n]` and `q[n]`, for each `n`.
+
+    A row's `first` holds its keys, distinct, rising and below `universe`; `second` holds what to
+    report for them. Returns each match's `n`, and the two reports grouped by `n`. The shorter row
+    of each pair is the one walked, so a hub costs little.
+    """
+    p_counts, q_counts = p_rows.pointers.diff()[p], q_rows.pointers.diff()[q]
+    p_walks = p_counts <= q_counts
+    found = [torch.zeros(3, 0, dtype=torch.int64, device=p.device)]
+    for matches in _matches(p, q, p_rows, q_rows, p_counts * p_walks, universe):
+        found.append(matches)
+        require_terms(sum(block.shape[1] for block in found), p.device, FEWER_TERMS, exact=False)
+    for matches in _matches(q, p, q_rows, p_rows, q_counts * ~p_walks, universe):
+        found.append(matches[[0, 2, 1]])
+        require_terms(sum(block.shape[1] for block in found), p.device, FEWER_TERMS, exact=False)
+    owners, i, j = torch.cat(found, 1)
+    groups = group(owners, len(p), p_rows.second[i], q_rows.second[j])
+    return torch.repeat_interleave(groups.pointers.diff()).to(index_dtype(len(p))), groups
+
+
+def _matches(p: Tensor, q: Tensor, walked: Groups, searched: Groups, counts: Tensor, universe: int) -> Iterator[Tensor]:
+    """Walk `counts[n]` keys of each row `p[n]`, in blocks, and yield `(n, position, position)` for those in `q[n]`."""
+    keys = torch.repeat_interleave(searched.pointers.diff().long()) * universe + searched.first
+    if not len(keys) or not len(p):
+        return
+    counts = counts.long()
+    start = 0
+    for size in (counts.cumsum(0) // _CANDIDATES_AT_ONCE).unique_consecutive(return_counts=True)[1].tolist():
+        block = slice(start, start + size)
+        owners, i = expand(walked.pointers[p[block]], counts[block])
+        owners += start
+        j = lookup(keys, q[owners].long() * universe + walked.first[i])
+        yield torch.stack([owners, i, j])[:, j >= 0]
+        start += size
+
+
+def between(coordinates: Tensor, dim: int, low: int, high: int, start: int, stop: int) -> tuple[int, int]:
+    """Narrow the entries `low` to `high`, which are sorted in `dim`, to those from `start` to `stop` there."""
+    first, last = torch.searchsorted(coordinates[dim, low:high], coordinates.new_tensor([start, stop])).tolist()
+    return low + first, low + last
+
+
+def within(coordinates: Tensor, low: int, high: int, bounds: Sequence[Bound]) -> tuple[Tensor, Tensor]:
+    """Return the renumbered coordinates of the entries `low` to `high` that the bounds allow, and their positions."""
+    starts, stops, steps, kept = coordinates.new_tensor(bounds).T[..., None]
+    offsets = coordinates[:, low:high] - starts
+    rows = ((offsets >= 0) & (offsets < stops - starts) & (offsets % steps == 0)).all(0).nonzero()[:, 0]
+    return (offsets[:, rows] // steps)[kept[:, 0] > 0].contiguous(), rows + low
+
+
+def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the `counts[n]` entries from each `starts[n]` on, with `n` as first coordinate, and their positions."""
+    owners, rows = expand(starts, counts)
+    return torch.cat([owners[None], coordinates[1:].index_select(1, rows)]), rows
+
+
+def take(column: Tensor, rows: Tensor, out: Tensor) -> None:
+    """Write `column[rows]` to `out`."""
+    torch.index_select(column, 0, rows, out=out)

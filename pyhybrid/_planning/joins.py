@@ -1,0 +1,109 @@
+"""Finds the entries of two or three sparse operands that agree on the labels they share."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyhybrid._kernels import kernels_for
+from pyhybrid._kernels.tables import Groups, require_terms
+from pyhybrid._kernels.torch.index import expand
+from pyhybrid._kernels.walk import index_dtype
+from pyhybrid._planning import keys
+
+Sizes = Mapping[str, int]
+
+
+class Table(NamedTuple):
+    """Entries with one column of coordinates for each label."""
+
+    columns: dict[str, Tensor]
+    entries: int
+    device: torch.device
+
+    def shared(self, other: "Table") -> str:
+        """Return the labels that `other` has too, in this table's order."""
+        return "".join(label for label in self.columns if label in other.columns)
+
+
+def _keys(labels: str, sizes: Sizes, *tables: Table) -> tuple[list[Tensor], int]:
+    columns = [[table.columns[label] for label in labels] for table in tables]
+    counts = [table.entries for table in tables]
+    return keys.encode(columns, [sizes[label] for label in labels], counts, tables[0].device)
+
+
+def pairs(first: Table, second: Table, sizes: Sizes) -> tuple[Tensor, Tensor]:
+    """Return the positions of all matching entries, ordered by the first's and then by the second's."""
+    if not first.entries or not second.entries:
+        nothing = keys.positions(0, first.device)
+        return nothing, nothing
+    index = kernels_for(first.device).keys
+    (queries, stored), bound = _keys(first.shared(second), sizes, first, second)
+    if keys.is_compact(bound, first.entries + second.entries):
+        order = keys.positions(second.entries, first.device)
+        groups = index.group(stored, bound, order, order)
+    else:
+        runs = index.sort_runs(stored, bound)
+        groups, queries = runs.groups, index.lookup(runs.distinct, queries)
+        if groups.longest == 1:
+            found = (queries >= 0).nonzero()[:, 0]
+            return found, groups.first.index_select(0, queries.index_select(0, found))
+        # An empty group at the end serves the queries that found nothing.
+        groups = groups._replace(pointers=torch.cat([groups.pointers, groups.pointers[-1:]]))
+        queries = queries.masked_fill_(queries < 0, len(runs.distinct))
+    counts = groups.pointers.diff().index_select(0, queries).long()
+    require_terms(int(counts.sum()), first.device, "give the entries that you need with onto= (tar_ind= in spspmm)")
+    owners, slots = expand(groups.pointers.index_select(0, queries), counts)
+    return owners, groups.first.index_select(0, slots)
+
+
+def triples(target: Table, left: Table, right: Table, sizes: Sizes) -> tuple[Tensor, Groups]:
+    """Return the target's position for each matching triple, and the operands' positions grouped by it.
+
+    The operands' entries are distinct and sorted. The product of the two is never listed by itself.
+    """
+    for side, (table, other) in enumerate(((left, right), (right, left))):
+        used = "".join(label for label in table.columns if label in other.columns or label in target.columns)
+        if len(used) < len(table.columns):
+            return _triples_with_own_labels(target, [left, right], side, used, sizes)
+    device = target.device
+    index = kernels_for(device).keys
+    if not (target.entries and left.entries and right.entries):
+        nothing = keys.positions(0, device)
+        return nothing, index.group(nothing, target.entries, nothing, nothing)
+    contracted = "".join(label for label in left.shared(right) if label not in target.columns)
+    inner, universe = keys.compact(*_keys(contracted, sizes, left, right))
+    sides = []
+    for table, key in zip((left, right), inner, strict=True):
+        (wanted, rows), bound = keys.compact(*_keys(table.shared(target), sizes, target, table))
+        order = keys.positions(table.entries, device)
+        if "".join(label for label in table.columns if label in contracted) != contracted:
+            _, rows, order, _ = index.group(key, universe, rows, order)
+            key = key.index_select(0, order)
+        sides.append((wanted, index.group(rows, bound, key, order)))
+    # The kernel is fastest when consecutive target entries ask for the same row of its first operand.
+    swap = next((label in right.columns for label in target.columns if label not in left.shared(right)), False)
+    (p, p_rows), (q, q_rows) = sides[::-1] if swap else sides
+    owners, found = index.triangles(p, q, p_rows, q_rows, universe)
+    return owners, found._replace(first=found.second, second=found.first) if swap else found
+
+
+def _triples_with_own_labels(
+    target: Table, operands: list[Table], side: int, used: str, sizes: Sizes
+) -> tuple[Tensor, Groups]:
+    """Join an operand without the labels that only it has, and then put its entries back."""
+    table = operands[side]
+    coordinates, runs = keys.distinct(
+        [table.columns[label] for label in used], [sizes[label] for label in used], table.entries, table.device
+    )
+    operands[side] = Table(dict(zip(used, coordinates, strict=True)), coordinates.shape[1], table.device)
+    owners, found = triples(target, operands[0], operands[1], sizes)
+    merged = found.second if side else found.first
+    counts = runs.groups.pointers.diff()[merged].long()
+    require_terms(int(counts.sum()), table.device, "reduce the dims that only one operand has first")
+    terms, slots = expand(runs.groups.pointers[merged], counts)
+    columns = [found.first[terms], found.second[terms]]
+    columns[side] = runs.groups.first[slots]
+    owners = owners[terms].to(index_dtype(target.entries))
+    return owners, kernels_for(table.device).keys.group(owners, target.entries, *columns)

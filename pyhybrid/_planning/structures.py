@@ -1,0 +1,228 @@
+"""Structures say which entries a tensor has. Tensors that share one share its plans."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._kernels import kernels_for
+from pyhybrid._planning.plan import Shape
+from pyhybrid._runtime import cache, private
+from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced, unwrapped
+from pyhybrid.checks import InputError
+
+
+class Structure:
+    """The entries of a sparse or masked tensor, held in a tensor that nobody else can write to."""
+
+    #: How many structures lie in the chain of caches that keeps this one alive.
+    generation = 0
+
+    def __init__(self, tensor: Tensor, shape: Shape) -> None:
+        self.tensor, self.shape = tensor, shape
+        #: The length of `rows`.
+        self.row_dims = len(shape) if isinstance(self, Mask) else 1
+        self._cache: cache.Cache | None = None
+        self._shown: tuple[Tensor, int | None] | None = None
+        if not tracing() and _origin(tensor) is None:
+            _OWNERS[id(tensor)] = self
+
+    @property
+    def device(self) -> torch.device:
+        """Where the entries are."""
+        return self.tensor.device
+
+    @property
+    def rows(self) -> Shape:
+        """The leading shape of the values."""
+        raise NotImplementedError
+
+    @property
+    def cache(self) -> cache.Cache:
+        """Plans and structures derived from this one."""
+        if self._cache is None:
+            self._cache = cache.Cache()
+        return self._cache
+
+    def public_copy(self) -> Tensor:
+        """Return a copy of `tensor` for users. One that they wrote to is replaced."""
+        if tracing():
+            return self.tensor.clone()
+        shown = self._shown
+        if shown is None or private.write_count(shown[0]) != shown[1]:
+            copy = outside_modes(self.tensor.clone)
+            shown = self._shown = copy, private.write_count(copy)
+            _OWNERS[id(copy)] = self
+        return shown[0]
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Any:
+        """Return the same entries on `device`."""
+        if device == self.device:
+            return self
+        # Kernels trust a structure at once, so a copy to the host must have arrived.
+        non_blocking = non_blocking and device.type != "cpu"
+        if tracing():
+            return type(self)(self.tensor.to(device), self.shape)
+        return self._copied(device, lambda: self.tensor.to(device, non_blocking=non_blocking))
+
+    def pinned(self) -> Any:
+        """Return the same entries in page-locked memory."""
+        return self._copied("pinned", self.tensor.pin_memory)
+
+    def _copied(self, place: object, copy: Callable[[], Tensor]) -> Any:
+        # Tensors that share a structure share its copy too, but a data set must not keep GPU memory alive.
+        copies = self.cache.get("copies", weakref.WeakValueDictionary[object, Structure])
+        return copies.get(place) or copies.setdefault(place, type(self)(outside_modes(copy), self.shape))
+
+    def copy_for_graph(self) -> Tensor:
+        """Return a copy of `tensor` for a compiled graph to own, which `restored` will recognise."""
+        copy = self.tensor.clone()
+        _LENT.get(None, lambda: self, copy)
+        return copy
+
+    @classmethod
+    def restored(cls, tensor: Tensor, shape: Shape, canonical: bool) -> Any:
+        """Return the structure of a tensor that came through a graph: the one it belongs to, or a validated new one."""
+        owner = _OWNERS.get(id(tensor))
+        if isinstance(owner, cls) and owner.tensor is tensor and owner.shape == shape:
+            return owner
+        lender = _LENT.find(None, tensor)
+        if isinstance(lender, cls) and lender.shape == shape and cache.unchanged(tensor, lender.tensor, None):
+            return lender
+        structure = cache.from_tensor(tensor, (cls, shape), lambda copy: cls.checked(copy, shape, "indices"), False)
+        if canonical and not getattr(structure, "canonical", True):
+            raise InputError("the graph was traced for sorted, distinct indices, and got others")
+        return structure
+
+    @classmethod
+    def checked(cls, tensor: Tensor, shape: Any, argument: str) -> Any:
+        """Return the structure of a tensor, which is validated but not copied."""
+        raise NotImplementedError
+
+
+#: The structure that each private or shown tensor belongs to, by the tensor's id.
+_OWNERS: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
+_LENT = cache.Cache()
+
+
+def _origin(tensor: Tensor) -> Structure | None:
+    """Return the structure that handed out `tensor`, if it still has the same contents."""
+    structure = _OWNERS.get(id(tensor))
+    shown = structure and structure._shown
+    if structure and shown and shown[0] is tensor and cache.unchanged(tensor, structure.tensor, shown[1]):
+        return structure
+    return None
+
+
+class Pattern(Structure):
+    """Coordinates `[dims, entries]`, all within `shape`.
+
+    A sparse tensor's are `canonical`: sorted and distinct. Others describe raw input.
+    """
+
+    def __init__(self, tensor: Tensor, shape: Shape, canonical: bool = True) -> None:
+        super().__init__(tensor, shape)
+        self.canonical = canonical
+
+    @property
+    def rows(self) -> Shape:
+        """The number of entries, as a shape."""
+        return (self.tensor.shape[1],)
+
+    @classmethod
+    def of(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+        """Return the pattern of a user's indices: the same object, while they are unchanged.
+
+        One dim may be given as a vector.
+        """
+        if deferring() and shape is not None:
+            return cls.checked(indices, shape, argument)
+        if tracing():
+            return untraced(cls.of, indices, shape, argument)
+        origin = _origin(indices)
+        if isinstance(origin, Pattern) and origin.shape == shape:
+            return origin
+        return cache.from_tensor(indices, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
+
+    @classmethod
+    def checked(cls, tensor: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+        """Validate indices, which are not copied. Without a shape, the smallest that holds them is taken."""
+        if deferring():
+            # The operators validate them when the graph runs, and find the sizes given as -1.
+            coordinates = tensor[None] if tensor.ndim == 1 else tensor
+            return cls(coordinates, (-1,) * coordinates.shape[0] if shape is None else shape, canonical=False)
+        return outside_modes(cls._surveyed, unwrapped(tensor), None if shape and shape[0] < 0 else shape, argument)
+
+    @classmethod
+    def _surveyed(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+        coordinates = (indices[None] if indices.ndim == 1 else indices).long().contiguous()
+        if shape is not None and len(shape) != coordinates.shape[0]:
+            raise InputError(f"{argument} has {coordinates.shape[0]} rows, for a shape of {len(shape)} dims")
+        if coordinates.is_meta and shape is not None:
+            return cls(coordinates, shape)
+        dims, entries = coordinates.shape
+        if not dims or not entries:
+            return cls(coordinates, (0,) * dims if shape is None else shape, entries <= 1)
+        lows, highs, canonical = kernels_for(coordinates.device).keys.survey(coordinates)
+        if shape is None:
+            shape = tuple(min(high + 1, 2**63 - 1) for high in highs)
+        for dim in range(dims):
+            axis = "the result" if indices.ndim == 1 else f"row {dim}'s dim"
+            checks.in_range(lows[dim], highs[dim], shape[dim], argument, axis)
+        return cls(coordinates, shape, canonical)
+
+
+class Mask(Structure):
+    """A contiguous boolean tensor that is True at the valid entries."""
+
+    @property
+    def rows(self) -> Shape:
+        """The mask's shape."""
+        return self.shape
+
+    @classmethod
+    def of(cls, mask: Any, argument: str) -> "Mask":
+        """Return the structure of a user's mask: the same object, while it is unchanged."""
+        mask = checks.tensor(mask, argument)
+        if mask.dtype is not torch.bool:
+            raise InputError(f"{argument} has dtype {mask.dtype}; pass booleans, True where an entry is valid")
+        if deferring():
+            return cls.around(mask.clone())
+        if tracing():
+            return untraced(cls.of, mask, argument)
+        origin = _origin(mask)
+        if isinstance(origin, Mask):
+            return origin
+        shape = tuple(mask.shape)
+        return cache.from_tensor(mask, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
+
+    @classmethod
+    def checked(cls, tensor: Tensor, shape: Shape, argument: str) -> "Mask":
+        """Validate a mask."""
+        if tensor.dtype is not torch.bool or tensor.shape != shape:
+            raise InputError(f"a mask of shape {list(shape)} was expected, not {tensor.dtype} {list(tensor.shape)}")
+        # A boolean made by viewing bytes may hold more than 0 and 1, and the kernels count with it.
+        return cls.around(tensor.view(torch.uint8).bool())
+
+    @classmethod
+    def around(cls, mask: Tensor) -> "Mask":
+        """Wrap a mask that nobody else holds."""
+        return cls(mask.contiguous(), tuple(mask.shape))
+
+
+class Full(NamedTuple):
+    """The structure of a plain tensor's leading dims: every entry."""
+
+    shape: Shape
+    device: torch.device
+
+    @property
+    def rows(self) -> Shape:
+        """The same as the shape."""
+        return self.shape
+
+
+AnyStructure = Pattern | Mask | Full

@@ -1,0 +1,1 @@
+"""Caches, memory, and what torch is doing around a call."""

@@ -1,0 +1,78 @@
+"""What torch is doing around a call: tracing it, transforming it, or simply running it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from pyhybrid._runtime import private
+from pyhybrid.checks import InputError
+
+T = TypeVar("T")
+
+_in_operator: ContextVar[bool] = ContextVar("pyhybrid_in_operator", default=False)
+
+
+def tracing() -> bool:
+    """Tell whether something is recording torch's operators, and so must see the kernels as operators too."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if private.operators_are_recorded():
+        return not _in_operator.get()
+    return False
+
+
+def under_transform() -> bool:
+    """Tell whether `torch.func` or forward-mode differentiation is at work."""
+    return private.transforms_active() or private.forward_mode_active()
+
+
+def deferring() -> bool:
+    """Tell whether to leave plans to the registered operators, which transforms cannot go through."""
+    return tracing() and not under_transform()
+
+
+def untraced(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function that needs real tensors, out of sight of any tracer."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(untraced)(function, *arguments)
+    token = _in_operator.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        _in_operator.reset(token)
+
+
+def unwrapped(index: torch.Tensor) -> torch.Tensor:
+    """Return indices or a mask without the wrapper that `torch.func` puts around every tensor."""
+    while private.is_grad_wrapper(index):
+        index = private.unwrap(index)
+    if private.is_vmap_wrapper(index):
+        raise InputError("vmap can map over values, but not over indices or masks; use a batch dim in the tensor")
+    return index
+
+
+def innermost(values: torch.Tensor) -> torch.Tensor:
+    """Return the real tensor inside any wrappers of `torch.func`, with the dims of every `vmap`."""
+    while private.is_transform_wrapper(values):
+        values = private.unwrap(values)
+    return values
+
+
+def has_derivative(values: torch.Tensor) -> bool:
+    """Tell whether either mode of differentiation follows a tensor."""
+    if values.requires_grad and torch.is_grad_enabled():
+        return True
+    return private.forward_mode_active() and forward_ad.unpack_dual(values).tangent is not None
+
+
+def outside_modes(build: Callable[..., T], *arguments: Any) -> T:
+    """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(outside_modes, build, *arguments)
+    if torch.is_inference_mode_enabled() or private.transforms_active() or tracing():
+        with torch.inference_mode(False), private.modes_disabled():
+            return untraced(build, *arguments)
+    return build(*arguments)

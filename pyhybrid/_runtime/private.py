@@ -1,0 +1,87 @@
+"""Every private name of torch that the library uses. `tests/test_private.py` checks what each is assumed to do."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., object])
+
+#: The shared library that links to torch's OpenMP runtime.
+EXTENSION_FILE = torch._C.__file__
+
+pytree = _pytree
+#: Raises when a graph runs, unless a tensor of one element is true. It does not wait for the device.
+assert_async = torch._assert_async
+#: Tells a tracer that a condition on sizes holds.
+assume = torch._check
+has_storage = torch._C._has_storage
+#: Whether a function of `torch.func` is running.
+transforms_active = torch._C._are_functorch_transforms_active
+is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+is_grad_wrapper = torch._C._functorch.is_gradtrackingtensor
+is_vmap_wrapper = torch._C._functorch.is_batchedtensor
+unwrap = torch._C._functorch.get_unwrapped
+
+
+def operators_are_recorded() -> bool:
+    """Tell whether a tracer other than Dynamo, or a dispatch mode, sees torch's operators."""
+    return torch.compiler._is_compiling_flag or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def forward_mode_active() -> bool:
+    """Tell whether a `forward_ad.dual_level` is open."""
+    return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def modes_disabled() -> Iterator[None]:
+    """Run a block outside `torch.func` and any dispatch mode."""
+    with torch._C._DisableFuncTorch(), _disable_current_modes():
+        yield
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return how often a tensor was written in place. One made under `inference_mode` keeps no count."""
+    return tensor._version
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Tell whether a tensor is the zeros without memory that autograd may pass as a gradient."""
+    return tensor._is_zerotensor()
+
+
+def untracked_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Reshape a fresh tensor. Unlike a view, the result may be written after an autograd function returns it."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether calling a module runs any hook, of its own or a global one."""
+    shared = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
+
+
+def break_graph(message: str) -> None:
+    """End the graph that Dynamo is tracing."""
+    torch._dynamo.graph_break(message)
+
+
+def constant_when_traced(function: F) -> F:
+    """Do what `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,1 @@
+"""What the tensor classes share: fill values, metadata, saving, display and conversions."""

@@ -1,0 +1,372 @@
+"""What sparse and masked tensors share: a structure, values on its entries, and the methods on those."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate, is_integral
+from pyhybrid._engine.broadcast import diagonal, padded, spread, trimmed
+from pyhybrid._planning.equations import letters, result_shape, without
+from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
+from pyhybrid._runtime import private
+from pyhybrid._runtime.modes import has_derivative, innermost, tracing
+from pyhybrid._tensor import containers, saving
+from pyhybrid._tensor.metadata import Described, Member, Members
+from pyhybrid.checks import Dims, InputError
+
+S = TypeVar("S", Pattern, Mask)
+H = TypeVar("H", bound="HybridTensor[Any]")
+
+#: The library's own class for each kind of structure.
+CLASSES: dict[type, Any] = {}
+
+
+class HybridTensor(Described, Generic[S]):
+    """A tensor whose leading dims have only some entries, followed by dense dims."""
+
+    _structure: S
+    _values: Tensor | None
+    #: What a sparse tensor's absent entries stand for: nothing, 0, or a tensor that broadcasts over the leading dims.
+    _fill: Tensor | int | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        containers.register(cls)
+
+    def _like(self, structure: S, values: Tensor | None) -> Self:
+        """Return a tensor of this class with other contents, which are known to fit each other."""
+        other = self._copy()
+        other._structure, other._values = structure, values
+        if self._members is not None:
+            count = max(self._members.ids.ndim, len(structure.shape), len(self._structure.shape))
+            other._members = self._members if other.shape[:count] == self.shape[:count] else None
+        return other
+
+    def _result(self, structure: S, values: Tensor, zeroed: bool = False) -> Self:
+        """Like `_like`, for what a kernel wrote. If `zeroed`, there are zeros outside the structure."""
+        other = self._like(structure, values)
+        other._fill = None
+        return other
+
+    def _moved(self, structure: S, values: Tensor | None, move: Callable[[Tensor], Tensor]) -> Self:
+        """Like `_like`, for rearranged entries. `move` does the same to an array that broadcasts over this tensor."""
+        other = self._like(structure, values)
+        if isinstance(self._fill, Tensor):
+            other._fill = trimmed(move(self._fills()))
+        if self._members is None:
+            return other
+        return other._among(Members(trimmed(move(spread(self._members.ids, self.ndim))), self._members.table))
+
+    def _converted(self, structure: Any, values: Tensor) -> Any:
+        """Return a tensor of the other kind, of the same shape and with this one's metadata."""
+        kind = CLASSES[type(structure)]
+        other = object.__new__(kind)._like(structure, values)
+        other._attrs = dict(self.attrs)
+        if self._members is not None:
+            table = tuple(Member(kind, {}, member.attrs) for member in self._members.table)
+            other._members = Members(self._members.ids, table)
+        return other
+
+    def _unfilled(self) -> Self:
+        return self._filled_with(None)
+
+    def _filled_with(self, fill: Any) -> Self:
+        other = self._like(self._structure, self._values)
+        if fill is None or (isinstance(fill, int | float) and fill == 0):
+            other._fill = None if fill is None else 0
+            return other
+        exact = torch.complex128 if isinstance(fill, complex) else torch.float64 if isinstance(fill, float) else None
+        given = checks.tensor(fill, "fill_value") if exact is None else torch.tensor(fill, dtype=exact)
+        shape = padded(given.shape, self.ndim)
+        if len(shape) > self.ndim or any(size not in (1, full) for size, full in zip(shape, self.shape, strict=True)):
+            raise InputError(f"fill_value has shape {list(given.shape)}; it must broadcast over {list(self.shape)}")
+        narrowing = is_integral(self.dtype) and given.dtype is not self.dtype
+        if (given.is_complex() and not self.dtype.is_complex) or (
+            narrowing and (given.to(self.dtype).to(given.dtype) != given).any()
+        ):
+            raise InputError(f"fill_value is {fill!r}, which {self.dtype} cannot hold; convert the tensor first")
+        other._fill = trimmed(given.to(self.device, self.dtype).reshape(shape))
+        return other
+
+    def _fills(self) -> Tensor:
+        """Return the fill value, or else 0, with as many dims as this tensor."""
+        if isinstance(self._fill, Tensor):
+            return spread(self._fill, self.ndim)
+        return torch.zeros((1,) * self.ndim, dtype=self.dtype, device=self.device)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return the arguments with which the constructor would rebuild this tensor."""
+        raise NotImplementedError
+
+    def _restore(self, arguments: dict[str, Any]) -> None:
+        """Run the library's own constructor, not a subclass's."""
+        raise NotImplementedError
+
+    def _stored(self) -> Tensor:
+        """Return the values, or ones if there are none. Padding may hold anything."""
+        return torch.ones(self._structure.rows, device=self.device) if self._values is None else self._values
+
+    def _entries(self) -> Tensor:
+        """Return values that any function may be applied to: like `_stored`, with zeros as padding."""
+        return self._stored()
+
+    def _factors(self, user: str = "a product") -> Tensor | None:
+        """Return the values for something that passes over the absent entries, as it may if they are zeros."""
+        if isinstance(self._fill, Tensor):
+            message = f"{user} needs a fill value of 0 or None; call .to_dense(), or drop it with .with_fill(None)"
+            if has_derivative(self._fill):
+                raise InputError(f"this fill value has a derivative, but {message}")
+            if tracing():
+                private.assert_async(~self._fill.any(), message)
+            elif innermost(self._fill).any():
+                raise InputError(message)
+        return self._values
+
+    def to_dense(self) -> Tensor:
+        """Return a plain tensor."""
+        raise NotImplementedError
+
+    def _diagonal_flags(self) -> Tensor:
+        """Tell for each row of the values whether its last two structural coordinates are equal."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> torch.Size:
+        """The structural sizes, then the dense ones."""
+        return torch.Size(self._structure.shape + tuple(self.denseshape))
+
+    @property
+    def denseshape(self) -> torch.Size:
+        """The shape of one entry."""
+        return torch.Size(()) if self._values is None else self._values.shape[self._structure.row_dims :]
+
+    @property
+    def dense_dim(self) -> int:
+        """The number of dense dims."""
+        return 0 if self._values is None else self._values.ndim - self._structure.row_dims
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims, structural and dense."""
+        return len(self._structure.shape) + self.dense_dim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the values; without values, torch's default."""
+        return torch.get_default_dtype() if self._values is None else self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the tensor lives."""
+        return self._structure.device
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether autograd records the values or the fill value."""
+        return any(isinstance(part, Tensor) and part.requires_grad for part in (self._values, self._fill))
+
+    def size(self, dim: int | None = None) -> Any:
+        """Return the shape, or the size of one dim."""
+        return self.shape if dim is None else self.shape[checks.dim(dim, self.ndim, "dim")]
+
+    def dim(self) -> int:
+        """Return the number of dims."""
+        return self.ndim
+
+    def numel(self) -> int:
+        """Return the number of elements in the whole shape, absent or masked ones included."""
+        return math.prod(self.shape)
+
+    def detach(self) -> Self:
+        """Return the tensor without its autograd history."""
+        return self._each(self._structure, Tensor.detach)
+
+    def _each(self, structure: S, function: Callable[[Tensor], Tensor]) -> Self:
+        other = self._like(structure, None if self._values is None else function(self._values))
+        if isinstance(self._fill, Tensor):
+            other._fill = function(self._fill)
+        return other
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move or cast, with the arguments of `Tensor.to`. A dtype applies to the values only.
+
+        >>> SparseTensor([[0, 2]], [1, 2]).to(torch.float64).values
+        tensor([1., 2.], dtype=torch.float64)
+        """
+        if len(args) == 2 and isinstance(args[1], bool) and not isinstance(args[0], torch.dtype | Tensor):
+            kwargs, args = {**kwargs, "non_blocking": args[1]}, args[:1]
+        values = self._values
+        moved = (torch.empty(0, device=self.device) if values is None else values).to(*args, **kwargs)
+        structure = self._structure.to(moved.device, kwargs.get("non_blocking", False))
+        # Missing values stay missing, unless ones of another dtype were asked for.
+        ones = None if values is not None or moved.dtype == self.dtype else moved.new_ones(structure.rows)
+        other = self._like(structure, ones if values is None else moved)
+        if isinstance(self._fill, Tensor):
+            other._fill = self._fill.to(moved)
+        return other
+
+    def pin_memory(self) -> Self:
+        """Return a copy in page-locked memory, as `DataLoader(pin_memory=True)` asks for."""
+        return self._each(self._structure.pinned(), lambda tensor: tensor.pin_memory())
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = {**self._arguments(), "attrs": self.attrs, "members": self._members and self._members.saved()}
+        return saving.state_of(arguments, self._structure.tensor, self._attributes())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        def construct(arguments: dict[str, Any]) -> Tensor:
+            self._restore({name: value for name, value in dict(arguments).items() if name != "members"})
+            if arguments.get("members") is not None:
+                self._members = Members.restored(arguments["members"], self.shape, CLASSES[type(self._structure)])
+            return self._structure.tensor
+
+        self._adopt(saving.restore(state, construct))
+
+    def with_values(self, values: Tensor) -> Self:
+        """Return a tensor with the same entries, and so the same plans, but other values of any dense shape.
+
+        >>> SparseTensor([[0, 2]]).with_values(torch.tensor([5.0, 7.0])).to_dense()
+        tensor([5., 0., 7.])
+        """
+        other = self._like(self._structure, self._fitting(values, "values"))
+        if not isinstance(self._fill, Tensor):
+            return other
+        varies = self._fill.ndim > len(self._structure.shape)
+        return other._filled_with(self._fills() if varies else spread(self._fill, other.ndim))
+
+    def _fitting(self, values: Any, argument: str) -> Tensor:
+        rows, device = self._structure.rows, self.device
+        values = (
+            checks.tensor(values, argument)
+            if isinstance(values, Tensor)
+            else checks.tensor(values, argument).to(device)
+        )
+        if tuple(values.shape[: len(rows)]) != rows:
+            owner = "the number of entries" if isinstance(self._structure, Pattern) else "the mask's shape"
+            raise InputError(f"{argument} has shape {list(values.shape)}; it must start with {list(rows)}, {owner}")
+        checks.same_device(values.device, device, f"{argument} and the indices or mask")
+        return values
+
+    def tuplewiseapply(self, func: Callable[[Tensor], Tensor]) -> Self:
+        """Apply `func` to the values, once: `[nnz, *dense]`, or a masked tensor's whole data with zeros as padding.
+
+        A fill value goes through it too, as further rows.
+
+        >>> SparseTensor([[0, 2]], [1.0, 2.0]).tuplewiseapply(torch.neg).values
+        tensor([-1., -2.])
+        """
+        checks.function(func, "func")
+        if self._fill is None:
+            return self._like(self._structure, self._fitting(func(self._entries()), "the result of func"))
+        cells, count = self._fills().shape[: len(self._structure.shape)], self._structure.rows[0]
+        fill = self._fills().expand(cells + self.denseshape).reshape(math.prod(cells), *self.denseshape)
+        rows = checks.tensor(func(torch.cat([self._stored(), fill])), "the result of func")
+        if rows.shape[:1] != (count + len(fill),):
+            raise InputError(f"func returned shape {list(rows.shape)} for {count + len(fill)} rows; keep one for each")
+        other = self._like(self._structure, rows[:count])
+        other._fill = trimmed(rows[count:].reshape(cells + rows.shape[1:]))
+        return other
+
+    def diagonalapply(self, func: Callable[[Tensor, Tensor], Tensor]) -> Self:
+        """Call `func(values, flag)` once; the int64 flag is 1 where the last two structural coordinates are equal.
+
+        >>> SparseTensor([[0, 0], [0, 1]], [1.0, 2.0]).diagonalapply(lambda values, flag: values + 10 * flag).values
+        tensor([11.,  2.])
+        """
+        if len(self._structure.shape) < 2:
+            raise InputError(f"diagonalapply needs two sparse or masked dims, and got {len(self._structure.shape)}")
+        checks.function(func, "func")
+        self._factors("diagonalapply")
+        return self._unfilled().tuplewiseapply(lambda values: func(values, self._diagonal_flags().long()))
+
+    def unpooling(self, dims: int | Iterable[int], tarX: H) -> H:
+        """Repeat this tensor along new axes, onto the entries of `tarX`. Where it has no entry, the result is 0.
+
+        `dims` are the structural dims of `tarX` that this tensor lacks.
+
+        >>> rows = SparseTensor([[0]], [5.0], (2,))
+        >>> rows.unpooling(1, SparseTensor([[0, 0, 1], [0, 1, 1]])).values
+        tensor([5., 5., 0.])
+        """
+        target = checks.instance(tarX, HybridTensor, "tarX")._structure
+        labels = letters(len(target.shape))
+        kept = without(labels, checks.dims(dims, tarX.ndim, "dims", len(labels)))
+        if len(kept) != len(self._structure.shape):
+            raise InputError(
+                f"dims is {dims}, which leaves {len(kept)} of tarX's {len(labels)} structural dims, but this tensor "
+                f"has {len(self._structure.shape)}; name the dims that are new"
+            )
+        return tarX._gathered(f"{kept}->{labels}", self._structure, self._factors("unpooling"), ("tarX", "this tensor"))
+
+    def unpooling_fromdense1dim(self, dims: int, X: Tensor) -> Self:
+        """Give each entry the row of `X` at its coordinate in dim `dims`.
+
+        >>> SparseTensor([[0, 0, 1], [0, 1, 1]]).unpooling_fromdense1dim(1, torch.tensor([5.0, 7.0])).values
+        tensor([5., 7., 7.])
+        """
+        labels = letters(len(self._structure.shape))
+        kept = labels[checks.dim(dims, self.ndim, "dims", len(labels))]
+        X = checks.tensor(X, "X")
+        if not X.ndim:
+            raise InputError("X has no dims; it must have one row for each coordinate")
+        return self._gathered(f"{kept}->{labels}", Full((X.shape[0],), X.device), X, ("this tensor", "X"))
+
+    def _gathered(self, equation: str, source: AnyStructure, values: Tensor | None, names: tuple[str, str]) -> Self:
+        result_shape(equation, names, (self._structure.shape, source.shape))
+        plan = lookup.plan_onto(equation, self._structure, source)
+        return self._result(self._structure, aggregate(plan, values, None, "sum"), zeroed=True)
+
+    def _diagonal(self, labels: str, out: str) -> Self:
+        """Take the diagonal of the structural dims that have one label."""
+        source: Any = self._structure
+        if isinstance(source, Mask):
+            values: Tensor | None = diagonal(self._stored(), labels, out)
+            structure: Any = lookup.mask_diagonal(source, labels, out)
+        else:
+            structure, plan = lookup.sparse_result(f"{labels}->{out}", source)
+            values = None if self._values is None else aggregate(plan, self._values, None, "sum")
+
+        def move(array: Tensor) -> Tensor:
+            varying = {label for label, size in zip(labels, array.shape, strict=False) if size != 1}
+            sizes = [size if label in varying else 1 for label, size in zip(labels, source.shape, strict=True)]
+            return diagonal(array.expand(*sizes, *array.shape[len(sizes) :]), labels, out)
+
+        return self._moved(structure, values, move)
+
+    def _reduced_dims(self, dims: Dims, dim: Dims) -> tuple[int, ...]:
+        """Return the dims that a method reduces: by default, the structural ones."""
+        chosen = checks.either(dims, dim)
+        return tuple(range(len(self._structure.shape))) if chosen is None else checks.dims(chosen, self.ndim, "dims")
+
+    def _diagonal_labels(self, dims: Dims) -> tuple[str, str]:
+        """Return the labels of this tensor and of its diagonal over `dims`."""
+        count = len(self._structure.shape)
+        chosen = tuple(range(count)) if dims is None else checks.dims(dims, self.ndim, "dims", count)
+        if len(chosen) < 2:
+            raise InputError(f"dims is {list(chosen)}; a diagonal needs at least two sparse or masked dims")
+        labels = letters(count)
+        source = "".join([labels[chosen[0]] if dim in chosen else label for dim, label in enumerate(labels)])
+        return source, without(labels, chosen[1:])
+
+
+def leading(tensors: Sequence[H]) -> H:
+    """Return the operand that a result takes after: the first of the most derived class, with everyone's `attrs`."""
+    first, described = tensors[0], False
+    for tensor in tensors:
+        if type(tensor) is not type(first) and isinstance(tensor, type(first)):
+            first = tensor
+        described = described or bool(tensor._attrs or tensor._members)
+    if described and len(tensors) > 1:
+        first = first._like(first._structure, first._values)
+        for tensor in tensors:
+            if first._members is None and not first._attrs and tensor.shape == first.shape:
+                first._members = tensor._members
+        taken = {key for member in first._member_table() for key in member.attrs}
+        added = {key: value for tensor in tensors[::-1] for key, value in tensor.attrs.items() if key not in taken}
+        first._attrs = first.attrs | added
+    return first

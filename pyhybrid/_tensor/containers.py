@@ -1,0 +1,60 @@
+"""Lets `torch.func` and `torch.export` take the tensor classes apart and put them together."""
+
+from typing import Any
+
+import torch
+
+from pyhybrid._runtime.private import pytree
+
+
+class _Template:
+    """Everything about a tensor but its values. Two are equal if they share their entries."""
+
+    def __init__(self, tensor: Any) -> None:
+        # Indices are no leaves: a transform would try to differentiate them.
+        found = [name for name in ("_values", "_fill") if isinstance(getattr(tensor, name), torch.Tensor)]
+        self.leaves = getattr(tensor, "_leaves", found)
+        self.tensor = object.__new__(type(tensor))
+        self.tensor._adopt(tensor._attributes())
+        kept = {
+            name: value for name, value in vars(tensor).items() if name not in (*self.leaves, "_members", "_leaves")
+        }
+        vars(self.tensor).update(kept)
+        self.members = tensor._members
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Template) and self.tensor._structure is other.tensor._structure
+
+    def __hash__(self) -> int:
+        return id(self.tensor._structure)
+
+
+def _flatten(tensor: Any) -> tuple[list[Any], _Template]:
+    template = _Template(tensor)
+    return [getattr(tensor, name) for name in template.leaves], template
+
+
+def _flatten_with_keys(tensor: Any) -> tuple[list[Any], _Template]:
+    leaves, template = _flatten(tensor)
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in zip(template.leaves, leaves, strict=True)], template
+
+
+def _unflatten(leaves: Any, template: _Template) -> Any:
+    tensor = template.tensor._like(template.tensor._structure, None)
+    for name, leaf in zip(template.leaves, leaves, strict=True):
+        setattr(tensor, name, leaf)
+    tensor._members = template.members
+    if not all(isinstance(getattr(tensor, name), torch.Tensor) for name in template.leaves):
+        tensor._leaves = template.leaves  # torch also fills the leaves with other things, such as `in_dims`
+    return tensor
+
+
+def register(kind: type) -> None:
+    """Register a class, which its subclasses don't inherit."""
+    pytree.register_pytree_node(
+        kind,
+        _flatten,
+        _unflatten,
+        serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
+        flatten_with_keys_fn=_flatten_with_keys,
+    )

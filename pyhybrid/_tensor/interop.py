@@ -1,0 +1,137 @@
+"""Takes other libraries' tensors apart into coordinates or masks and values, and puts them together."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._planning.structures import Pattern
+from pyhybrid._tensor.base import HybridTensor
+from pyhybrid.checks import InputError
+
+Parts = tuple[Tensor, Tensor | None, Sequence[int]]
+
+
+def of_torch(matrix: Any, layout: torch.layout) -> Parts:
+    """Return the indices, values and shape of one of torch's sparse tensors."""
+    if checks.instance(matrix, Tensor, "A").layout is not layout:
+        raise InputError(f"A has layout {matrix.layout}; convert it with A.to_{str(layout)[6:]}() first")
+    if matrix.layout is torch.sparse_coo:
+        matrix = matrix.coalesce()
+        return matrix.indices(), matrix.values(), matrix.shape
+    columns, values = matrix.col_indices().long(), matrix.values()
+    batch = torch.ones(columns.shape, dtype=torch.bool, device=columns.device).nonzero().T[:-1]
+    rows = torch.repeat_interleave(matrix.crow_indices().diff().flatten().long()) % max(matrix.shape[len(batch)], 1)
+    return torch.cat([batch, rows[None], columns.view(1, -1)]), values.flatten(0, len(batch)), matrix.shape
+
+
+def _require_matrix(tensor: HybridTensor[Pattern], name: str) -> None:
+    if len(tensor._structure.shape) != 2:
+        raise InputError(f"{name} needs 2 sparse dims, and got {len(tensor._structure.shape)}; reshape or index first")
+
+
+def matrix_parts(tensor: HybridTensor[Pattern], name: str) -> tuple[Tensor, Tensor | None]:
+    """Return a copy of the indices, and the values, for a matrix format whose absent entries are zeros."""
+    _require_matrix(tensor, name)
+    return tensor._structure.tensor.clone(), tensor._factors(name)
+
+
+def to_coo(tensor: HybridTensor[Pattern]) -> Tensor:
+    """Return a coalesced `torch.sparse_coo` tensor."""
+    if math.prod(tensor.shape) >= 2**63:
+        raise InputError(f"the shape {list(tensor.shape)} has more than 2**63 - 1 elements, which torch cannot hold")
+    tensor._factors("torch's COO layout")
+    indices = tensor._structure.tensor.clone()
+    return torch.sparse_coo_tensor(indices, tensor._stored(), tensor.shape, is_coalesced=True, check_invariants=False)
+
+
+def to_csr(tensor: HybridTensor[Pattern]) -> Tensor:
+    """Return a `torch.sparse_csr` tensor."""
+    _require_matrix(tensor, "torch's CSR layout")
+    tensor._factors("torch's CSR layout")
+    return to_coo(tensor).to_sparse_csr()
+
+
+def of_scipy(matrix: Any) -> Parts:
+    """Return copies of the indices and values of a SciPy sparse array or matrix, and its shape."""
+    if not hasattr(matrix, "tocoo"):
+        raise InputError(
+            f"expected a SciPy sparse array, got a {type(matrix).__name__}; use from_dense for a dense one"
+        )
+    listed = matrix.tocoo()
+    return torch.from_numpy(np.stack(listed.coords)), checks.tensor(listed.data, "the matrix"), listed.shape
+
+
+def to_scipy(tensor: HybridTensor[Pattern]) -> Any:
+    """Return a `csr_array` for a matrix and a `coo_array` otherwise, from a tensor without dense dims."""
+    from scipy import sparse
+
+    tensor._factors("SciPy")
+    indices, values = tensor._structure.tensor.clone(), tensor._stored()
+    values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values.clone()
+    listed = sparse.coo_array((values.numpy(force=True), tuple(indices.numpy(force=True))), tuple(tensor.shape))
+    return listed.tocsr() if tensor.ndim == 2 else listed
+
+
+def of_torch_sparse(matrix: Any) -> Parts:
+    """Return the indices, values and sparse sizes of a `torch_sparse.SparseTensor`."""
+    if not hasattr(matrix, "sparse_sizes"):
+        raise InputError(f"expected a torch_sparse.SparseTensor, got a {type(matrix).__name__}")
+    rows, columns, values = matrix.coo()
+    return torch.stack([rows, columns]), values, matrix.sparse_sizes()
+
+
+def to_torch_sparse(tensor: HybridTensor[Pattern]) -> Any:
+    """Return a `torch_sparse.SparseTensor`."""
+    import torch_sparse
+
+    (rows, columns), values = matrix_parts(tensor, "torch_sparse")
+    return torch_sparse.SparseTensor(rows, None, columns, values, tensor._structure.shape, is_sorted=True)
+
+
+def of_torch_masked(masked: Any, masked_dim: int | None) -> tuple[Tensor, Tensor]:
+    """Return the data of a `torch.masked.MaskedTensor`, and its mask over the first `masked_dim` dims."""
+    masked = checks.instance(masked, torch.masked.MaskedTensor, "the tensor")
+    data, mask = masked.get_data().to_dense(), masked.get_mask().to_dense()
+    count = mask.ndim if masked_dim is None else checks.dim(masked_dim, mask.ndim + 1, "masked_dim")
+    rows = mask.reshape(*mask.shape[:count], math.prod(mask.shape[count:]))
+    if (rows.any(-1) & ~rows.all(-1)).any():
+        raise InputError(f"masked_dim is {masked_dim}, but the mask varies along the dims after those")
+    return data, rows.all(-1)
+
+
+def padded_batch(tensors: Sequence[Any], masked_dim: int | None) -> tuple[Tensor, Tensor]:
+    """Return tensors padded to one shape and stacked, and the mask over the first `masked_dim` dims of that."""
+    items = [checks.tensor(tensor, "an item of tensors") for tensor in tensors]
+    if not items or any(item.ndim != items[0].ndim for item in items):
+        raise InputError(f"tensors must hold at least one, all with equally many dims; got {[x.ndim for x in items]}")
+    for item in items:
+        checks.same_device(items[0].device, item.device, "the tensors")
+    sizes = torch.tensor([item.shape for item in items], dtype=torch.int64, device=items[0].device)
+    varying = [dim + 2 for dim, column in enumerate(sizes.T) if (column != column[0]).any()]
+    count = (
+        max([min(2, items[0].ndim + 1), *varying]) if masked_dim is None else checks.integer(masked_dim, "masked_dim")
+    )
+    if not max([1, *varying]) <= count <= items[0].ndim + 1:
+        raise InputError(f"masked_dim is {count}; these tensors need {max([1, *varying])} to {items[0].ndim + 1}")
+    mask = mask_of_lengths(sizes[:, : count - 1], sizes[:, : count - 1].amax(0).tolist())
+    rows = torch.cat([item.reshape(math.prod(item.shape[: count - 1]), *item.shape[count - 1 :]) for item in items])
+    return unpacked(rows, mask), mask
+
+
+def unpacked(rows: Tensor, mask: Tensor) -> Tensor:
+    """Return zeros of the mask's shape, with `rows` in order where it is True."""
+    return rows.new_zeros(mask.shape + rows.shape[1:]).index_put_((mask,), rows)
+
+
+def mask_of_lengths(lengths: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Return the `[batch, *sizes]` mask that is True below `lengths[batch, dim]` in each dim."""
+    mask = torch.ones(len(lengths), dtype=torch.bool, device=lengths.device)
+    for dim, size in enumerate(sizes):
+        below = torch.arange(size, device=lengths.device) < lengths[:, dim, None]
+        mask = mask[..., None] & below.view(len(lengths), *(1,) * dim, size)
+    return mask

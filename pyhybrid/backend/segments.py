@@ -1,0 +1,86 @@
+"""Reductions of plain tensors by raw indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import aggregate
+from pyhybrid._planning.structures import Full, Pattern
+from pyhybrid._runtime import memory, private
+from pyhybrid._runtime.modes import tracing
+from pyhybrid.checks import InputError
+from pyhybrid.sparse import coalesced
+
+
+def torch_scatter_reduce(dim: int, src: Tensor, ind: Tensor, dim_size: int | None, aggr: str = "sum") -> Tensor:
+    """Reduce the slices of `src` along `dim` into `dim_size` groups; slice `n` goes to group `ind[n]`.
+
+    An empty group gives 0 (1 for `"mul"`). If `dim_size` is None, it is the largest index plus one.
+
+    >>> torch_scatter_reduce(0, torch.tensor([-1.0, -4.0, 7.0]), torch.tensor([2, 2, 0]), 3, "max")
+    tensor([ 7.,  0., -1.])
+    """
+    reduction, src, ind = (
+        checks.reduction(aggr, "aggr"),
+        checks.tensor(src, "src"),
+        checks.indices(ind, "ind", ("nnz",)),
+    )
+    dim = checks.dim(dim, src.ndim, "dim")
+    if src.shape[dim] != ind.shape[0]:
+        raise InputError(
+            f"ind has {ind.shape[0]} indices but src has size {src.shape[dim]} in dim {dim}; give one each"
+        )
+    listing = Pattern.of(ind, None if dim_size is None else (checks.size(dim_size, "dim_size"),), "ind")
+    plan = lookup.plan_onto("i->i", Full(listing.shape, listing.device), listing)
+    if not dim:
+        return aggregate(plan, src, None, reduction)
+    return aggregate(plan, src.movedim(dim, 0), None, reduction).movedim(0, dim)
+
+
+def coalesce(
+    edge_index: Tensor, edge_attr: Tensor | Sequence[Tensor] | None = None, reduce: str = "sum"
+) -> tuple[Tensor, Any]:
+    """Sort `[dims, entries]` indices, and merge the attributes of duplicates: one tensor, or each of a list.
+
+    >>> coalesce(torch.tensor([[1, 0, 1], [2, 2, 2]]), torch.tensor([1.0, 2.0, 3.0]))
+    (tensor([[0, 1],
+            [2, 2]]), tensor([2., 4.]))
+    """
+    reduction = checks.reduction(reduce, "reduce")
+    edge_index = checks.indices(edge_index, "edge_index", ("sparse_dim", "nnz"))
+    several = isinstance(edge_attr, list | tuple) and all(isinstance(part, Tensor) for part in edge_attr)
+    parts: Any = edge_attr if several else [edge_attr]
+    parts = [None if part is None else checks.tensor(part, "edge_attr") for part in parts]
+    for part in parts:
+        if part is not None and part.shape[:1] != edge_index.shape[1:]:
+            raise InputError(
+                f"edge_attr has shape {list(part.shape)}; it needs a row for each of {edge_index.shape[1]} entries"
+            )
+    pattern, parts = coalesced(Pattern.checked(edge_index, None, "edge_index"), parts, reduction)
+    return pattern.tensor, parts if several else parts[0]
+
+
+def ptr2batch(ptr: Tensor, dim_size: int | None = None) -> Tensor:
+    """Return `batch`, of length `dim_size = ptr[-1]`, with `batch[ptr[i]:ptr[i + 1]] = i`.
+
+    >>> ptr2batch(torch.tensor([0, 2, 2, 3]), 3)
+    tensor([0, 0, 2])
+    """
+    ptr = checks.indices(ptr, "ptr", ("groups + 1",)).long()
+    counts = ptr.diff()
+    if tracing():
+        valid = (ptr[0] == 0) & (counts >= 0).all() & (ptr[-1] == (ptr[-1] if dim_size is None else dim_size))
+        private.assert_async(valid, "ptr must start at 0, never fall, and end at dim_size")
+    else:
+        if not len(ptr) or ptr[0] != 0 or (len(counts) and counts.min() < 0) or ptr.min() < 0:
+            raise InputError(f"ptr must start at 0 and never fall, got {ptr}")
+        end = int(ptr[-1])
+        if dim_size is not None and checks.size(dim_size, "dim_size") != end:
+            raise InputError(f"dim_size is {dim_size}, but ptr ends at {end}; they must be equal")
+        memory.require(8 * end, ptr.device, "the result", "check ptr")
+        dim_size = end
+    return torch.repeat_interleave(counts, output_size=dim_size)

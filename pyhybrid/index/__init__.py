@@ -1,1 +1,0 @@
-"""Hashing, sorting and joining of coordinates."""
