@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from pyhybrid._kernels import threads
 from pyhybrid.checks import InputError
 
 
@@ -97,7 +98,7 @@ def _checked(name: str, source: str) -> str:
         raise InputError(f"{source} is {name!r}; use one of auto, {', '.join(BACKENDS)}")
     backend = BACKENDS[canonical]
     try:
-        importlib.import_module(backend.package)
+        _import(backend.package)
     except (ImportError, OSError) as error:
         raise ImportError(
             f"the {canonical!r} kernels need {backend.package}, which failed to import ({error}); "
@@ -109,7 +110,7 @@ def _checked(name: str, source: str) -> str:
 @functools.cache
 def _load(request: str, device: torch.device) -> Kernels:
     request = _checked(request, "PYHYBRID_KERNELS")
-    if request == "triton" and importlib.import_module("triton").knobs.runtime.interpret:
+    if request == "triton" and _import("triton").knobs.runtime.interpret:
         return _loaded(request)  # Triton's interpreter takes CPU tensors.
     return _best(sorted(BACKENDS, key=lambda name: name != request), device)
 
@@ -125,7 +126,7 @@ def _best(names: list[str], device: torch.device) -> Kernels:
         backend = BACKENDS[name]
         if backend.devices is None or device.type in backend.devices:
             try:
-                importlib.import_module(backend.package)
+                _import(backend.package)
             except (ImportError, OSError):
                 continue
             return _loaded(name)
@@ -133,5 +134,10 @@ def _best(names: list[str], device: torch.device) -> Kernels:
 
 
 def _loaded(name: str) -> Kernels:
-    rows, index = (importlib.import_module(f"pyhybrid._kernels.{module}") for module in BACKENDS[name][:2])
+    rows, index = (_import(f"pyhybrid._kernels.{module}") for module in BACKENDS[name][:2])
     return Kernels(name, rows, index, BACKENDS[name].fused)
+
+
+def _import(module: str) -> ModuleType:
+    with threads.COMPILING:
+        return importlib.import_module(module)

@@ -23,6 +23,12 @@ if _fork_team is not None:
 _IMPORTING_PROCESS = os.getpid()
 Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
+#: Held around every compile, and the import of a back end. A fork waits for it: the child would otherwise
+#: inherit the compiler's own locks, held by a thread that it doesn't have.
+COMPILING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+
 
 def available() -> int:
     """Return how many threads a kernel may use. OpenMP's team does not survive a fork."""

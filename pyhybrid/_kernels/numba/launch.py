@@ -54,7 +54,8 @@ class Kernel:
         """Return the C function for arguments of these dtypes."""
         variant = self._variants.get(kinds)
         if variant is None:
-            compiled = compile_loop(self.loop, self._constants, kinds)
+            with threads.COMPILING:
+                compiled = compile_loop(self.loop, self._constants, kinds)
             variant = self._variants.setdefault(kinds, (threads.Function(compiled.address), compiled))
         return variant[0]
 
