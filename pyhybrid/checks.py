@@ -1,9 +1,11 @@
 """Validation of arguments, and the wording of the errors."""
 
+import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ Dims = int | Iterable[int] | None
 REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any")
 _ALIASES = {"add": "sum", "prod": "mul", "amax": "max", "amin": "min"}
 _LARGEST_SIZE = 2**63 - 1
+#: torch can convert these, and do little else with them.
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 class InputError(ValueError, AssertionError):
@@ -104,25 +108,85 @@ def either(dims: Dims, dim: Dims) -> Dims:
     return dim if dims is None else dims
 
 
-def tensor(value: Any, argument: str) -> Tensor:
-    """Return a strided tensor for a tensor, a NumPy array or nested lists."""
-    if not isinstance(value, Tensor):
-        if hasattr(value, "_structure"):
-            raise InputError(f"{argument} must be a plain tensor, got a {type(value).__name__}; call .to_dense() on it")
-        try:
-            # torch refuses negative strides, and shares memory with any other array.
-            return torch.as_tensor(value.copy() if hasattr(value, "strides") else value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"{argument} must be a tensor, an array or nested lists of numbers, "
-                f"got a {type(value).__name__} ({error})"
-            ) from None
-    if value.layout is not torch.strided:
-        raise InputError(
-            f"{argument} has layout {value.layout}; call .to_dense() on it, "
-            "or convert it with SparseTensor.from_torch_sparse_coo"
-        )
+def holds(dtype: torch.dtype, value: Any) -> bool:
+    """Tell whether a number can be stored in `dtype`, up to the rounding of floats."""
+    if isinstance(value, complex):
+        return dtype.is_complex
+    if dtype.is_floating_point or dtype.is_complex:
+        return not torch.finfo(dtype).max < abs(value) < float("inf")
+    if dtype is torch.bool:
+        return value in (0, 1)
+    return bool(torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value))
+
+
+def storable(value: Any, dtype: torch.dtype, argument: str) -> Any:
+    """Return a Python number that `dtype` can hold."""
+    if getattr(value, "ndim", None) == 0:
+        value = tensor(value, argument).item()
+    if not isinstance(value, numbers.Number) or not holds(dtype, value):
+        raise InputError(f"{argument} is {value!r}; it must be a number that {dtype} can hold")
     return value
+
+
+def carries_mask(value: object) -> bool:
+    """Tell whether a value is one of NumPy's or torch's masked arrays."""
+    return type(value) is not Tensor and isinstance(value, (np.ma.MaskedArray, torch.masked.MaskedTensor))
+
+
+def _holds_mask(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(_holds_mask(item) for item in value if not isinstance(item, (int, float)))
+    return carries_mask(value)
+
+
+def tensor(value: Any, argument: str) -> Tensor:
+    """Return a strided tensor with memory of its own, for any tensor, a NumPy array or nested lists."""
+    if type(value) is not Tensor:
+        value = _as_tensor(value, argument)
+    if value.layout is not torch.strided or value.is_nested:
+        raise InputError(_layout_message(value, argument))
+    return value
+
+
+def _as_tensor(value: Any, argument: str) -> Tensor:
+    if _holds_mask(value):
+        raise InputError(
+            f"{argument} holds a numpy.ma or torch.masked array, whose mask would be lost here; "
+            "MaskedTensor(array) keeps it, and .fill_masked(value) on that gives a plain tensor"
+        )
+    if isinstance(value, Tensor):
+        return value if torch.compiler.is_compiling() else _with_own_memory(value)
+    if hasattr(value, "_structure"):
+        raise InputError(
+            f"{argument} must be a plain tensor, got a {type(value).__name__}; "
+            "if its missing entries should count as zeros, call .to_dense() on it"
+        )
+    try:
+        # torch refuses negative strides, and shares memory with any other array.
+        return torch.as_tensor(value.copy() if hasattr(value, "strides") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{argument} must be a tensor, an array or nested lists of numbers, got a {type(value).__name__} ({error})"
+        ) from None
+
+
+def _with_own_memory(value: Tensor) -> Tensor:
+    """Copy a subclass that only wraps other tensors, such as PyG's `EdgeIndex`: a kernel would find no data in it."""
+    wraps = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if not wraps or value.layout is not torch.strided:
+        return value
+    plain = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+    plain.copy_(value)
+    return plain
+
+
+def _layout_message(value: Tensor, argument: str) -> str:
+    if value.is_nested:
+        return f"{argument} is a nested tensor; convert it with MaskedTensor.from_list(nested.unbind())"
+    return (
+        f"{argument} has layout {value.layout}; call .to_dense() on it, "
+        "or convert it with SparseTensor.from_torch_sparse_coo(x.to_sparse_coo())"
+    )
 
 
 def indices(value: Any, argument: str, layout: tuple[str, ...]) -> Tensor:
@@ -131,6 +195,8 @@ def indices(value: Any, argument: str, layout: tuple[str, ...]) -> Tensor:
     if index.is_floating_point() or index.is_complex() or index.dtype is torch.bool:
         if index.numel():
             raise InputError(f"{argument} has dtype {index.dtype}; pass integers, for example with .long()")
+        index = index.long()
+    elif index.dtype in _WIDE_UNSIGNED:
         index = index.long()
     if index.ndim != len(layout):
         raise InputError(f"{argument} has shape {list(index.shape)}; it must be [{', '.join(layout)}]")

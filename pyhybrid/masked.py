@@ -1,6 +1,5 @@
 """The masked tensor: padded data and a mask of its valid entries."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -9,27 +8,15 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import is_integral
 from pyhybrid._engine.broadcast import spread
 from pyhybrid._functions import fills
 from pyhybrid._functions.methods import TensorLike
-from pyhybrid._functions.reductions import reduced
 from pyhybrid._planning.structures import Mask
 from pyhybrid._runtime.cache import version_of
 from pyhybrid._runtime.modes import tracing
 from pyhybrid._tensor import display, interop
 from pyhybrid._tensor.base import CLASSES
 from pyhybrid.checks import Dims, InputError
-
-
-def _holds(dtype: torch.dtype, value: Any) -> bool:
-    """Tell whether `value` can be stored in `dtype`, up to the rounding of floats."""
-    if isinstance(value, complex):
-        return dtype.is_complex
-    if not is_integral(dtype):
-        return not torch.finfo(dtype).max < abs(value) < float("inf")
-    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return bool(low <= value <= high and value == int(value))
 
 
 def _version(values: Tensor) -> int | None:
@@ -40,7 +27,7 @@ class MaskedTensor(TensorLike[Mask]):
     """A padded tensor. Entries where the mask is False take no part in any operation, whatever they hold.
 
     Args:
-        data: `[*maskedshape, *denseshape]`.
+        data: `[*maskedshape, *denseshape]`. A `numpy.ma` or `torch.masked` array keeps its own mask too.
         mask: Booleans, `[*maskedshape]`, True at the valid entries. By default all dims are masked, and all valid.
         padvalue: What `data` shows under the mask.
         is_filled: Never needed: no operation reads the padding, and `data` fills it on demand.
@@ -65,14 +52,16 @@ class MaskedTensor(TensorLike[Mask]):
         *,
         attrs: Mapping[Any, Any] | None = None,
     ) -> None:
-        if mask is None:
+        if checks.carries_mask(data):
+            data, mask = interop.of_masked_array(data, mask)
+        elif mask is None:
             data = checks.tensor(data, "data")
             mask = torch.ones(data.shape, dtype=torch.bool, device=data.device)
         elif isinstance(data, Tensor) and not isinstance(mask, Tensor):
             mask = checks.tensor(mask, "mask").to(data.device)
         self._structure = Mask.of(mask, "mask")
         self._values = self._fitting(data, "data")
-        self._padvalue = self._storable(padvalue, "padvalue")
+        self._padvalue = checks.storable(padvalue, self.dtype, "padvalue")
         if attrs is not None:
             self.attrs = attrs
 
@@ -116,7 +105,7 @@ class MaskedTensor(TensorLike[Mask]):
     def _like(self, structure: Mask, values: Tensor | None) -> Self:
         other = super()._like(structure, values)
         other._zeroed = None
-        if self._padvalue and values is not None and not _holds(other.dtype, self._padvalue):
+        if self._padvalue and values is not None and not checks.holds(other.dtype, self._padvalue):
             other._padvalue = 0.0
         return other
 
@@ -125,15 +114,13 @@ class MaskedTensor(TensorLike[Mask]):
         other._zeroed, other._padvalue = _version(values) if zeroed else None, 0.0
         return other
 
-    def _storable(self, value: Any, argument: str) -> Any:
-        value = value.item() if getattr(value, "ndim", None) == 0 else value
-        if not isinstance(value, numbers.Number) or not _holds(self.dtype, value):
-            raise InputError(f"{argument} is {value!r}; it must be a number that {self.dtype} can hold")
-        return value
+    def _overwritten(self, result: Self) -> Self:
+        self._zeroed = result._zeroed
+        return super()._overwritten(result)
 
     @property
     def data(self) -> Tensor:
-        """The values, with `padvalue` under the mask. This may be a copy: to change them, use `with_values`."""
+        """A copy of the values, with `padvalue` under the mask. To change them, use `with_values`."""
         return self.fill_masked(self._padvalue)
 
     @property
@@ -162,14 +149,14 @@ class MaskedTensor(TensorLike[Mask]):
         return torch.Size(self._structure.shape)
 
     def fill_masked(self, val: float = 0) -> Tensor:
-        """Return the values with `val` under the mask.
+        """Return a copy of the values, with `val` under the mask.
 
         >>> MaskedTensor([1.0, 2.0], [True, False]).fill_masked(-1)
         tensor([ 1., -1.])
         """
-        val = self._storable(val, "val")
-        if val == 0 and self._zeroed is not None and self._zeroed == _version(self._values):
-            return self._values
+        val = checks.storable(val, self.dtype, "val")
+        if val == 0 and self._is_zeroed():
+            return self._values.clone()
         mask = spread(self._structure.tensor, self.ndim)
         return torch.where(mask, self._values, self._values.new_full((), val))
 
@@ -181,7 +168,7 @@ class MaskedTensor(TensorLike[Mask]):
         >>> x.data
         tensor([1., 7.])
         """
-        self._padvalue = self._storable(val, "val")
+        self._padvalue = checks.storable(val, self.dtype, "val")
 
     def to_dense(self) -> Tensor:
         """Return a plain tensor, with zeros under the mask whatever `padvalue` is.
@@ -190,48 +177,6 @@ class MaskedTensor(TensorLike[Mask]):
         tensor([1., 0.])
         """
         return self.fill_masked(0)
-
-    def reduce(self, aggr: str, dims: Dims = None, keepdim: bool = False, *, dim: Dims = None) -> Self:
-        """Reduce the valid entries over `dims` (by default, all masked dims) by `aggr`.
-
-        The result is valid where any entry was, and its `padvalue` is 0.
-
-        >>> MaskedTensor([2.0, 3.0, 0.0], [True, True, False]).reduce("mul").data
-        tensor(6.)
-        """
-        return reduced(self, checks.reduction(aggr, "aggr"), self._reduced_dims(dims, dim), keepdim)
-
-    def sum(self, dims: Dims = None, keepdim: bool = False, *, dim: Dims = None) -> Self:
-        """Sum the valid entries over `dims`; see `reduce`.
-
-        >>> MaskedTensor([1.0, 2.0, torch.nan], [True, True, False]).sum(0).data
-        tensor(3.)
-        """
-        return self.reduce("sum", dims, keepdim, dim=dim)
-
-    def mean(self, dims: Dims = None, keepdim: bool = False, *, dim: Dims = None) -> Self:
-        """Average the valid entries over `dims`; see `reduce`.
-
-        >>> MaskedTensor([1, 2, 100], [True, True, False]).mean(0).data
-        tensor(1.5000)
-        """
-        return self.reduce("mean", dims, keepdim, dim=dim)
-
-    def max(self, dims: Dims = None, keepdim: bool = False, *, dim: Dims = None) -> Self:
-        """Take the largest valid entry over `dims`; see `reduce`. Ties share the gradient.
-
-        >>> MaskedTensor([-5.0, -2.0, 9.0], [True, True, False]).max(0).data
-        tensor(-2.)
-        """
-        return self.reduce("max", dims, keepdim, dim=dim)
-
-    def min(self, dims: Dims = None, keepdim: bool = False, *, dim: Dims = None) -> Self:
-        """Take the smallest valid entry over `dims`; see `reduce`. Ties share the gradient.
-
-        >>> MaskedTensor([5.0, 2.0, 0.0], [True, True, False]).min(0).data
-        tensor(2.)
-        """
-        return self.reduce("min", dims, keepdim, dim=dim)
 
     def diag(self, dims: Dims = None, *, dim: Dims = None) -> Self:
         """Take the diagonal over `dims` (by default, all masked dims).
@@ -263,7 +208,10 @@ class MaskedTensor(TensorLike[Mask]):
         MaskedTensor.__init__(self, **arguments)
 
     def _entries(self) -> Tensor:
-        return self.fill_masked(0)
+        return self._values if self._is_zeroed() else self.fill_masked(0)
+
+    def _is_zeroed(self) -> bool:
+        return self._zeroed is not None and self._zeroed == _version(self._values)
 
     def _diagonal_flags(self) -> Tensor:
         shape = self._structure.shape

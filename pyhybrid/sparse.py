@@ -12,7 +12,6 @@ from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, is_integral
 from pyhybrid._functions import shapes
 from pyhybrid._functions.methods import TensorLike
-from pyhybrid._functions.reductions import reduced
 from pyhybrid._planning import keys
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.plan import Shape
@@ -187,8 +186,8 @@ class SparseTensor(TensorLike[Pattern]):
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
-        """Copy a SciPy sparse array or matrix of any format."""
-        return cls(*interop.of_scipy(matrix))
+        """Copy a SciPy sparse array or matrix of any format. As in SciPy, the absent entries are zeros."""
+        return cls(*interop.of_scipy(matrix))._filled_with(0)
 
     def to_scipy(self) -> Any:
         """Copy into a SciPy `csr_array` or, unless there are two dims, a `coo_array`."""
@@ -267,59 +266,13 @@ class SparseTensor(TensorLike[Pattern]):
         return len(self._structure.shape)
 
     @property
-    def sparseshape(self) -> torch.Size:
+    def sparseshape(self) -> tuple[int, ...]:
         """The sizes of the sparse dims."""
-        return torch.Size(self._structure.shape)
+        return tuple(self._structure.shape)
 
     def is_coalesced(self) -> bool:
         """Return True: the entries are always sorted and distinct."""
         return True
-
-    def reduce(
-        self, aggr: str, dims: Dims = None, return_sparse: bool = False, *, keepdim: bool = False, dim: Dims = None
-    ) -> Any:
-        """Reduce the stored entries over `dims` (by default, all sparse dims) by `aggr`.
-
-        The result is a plain tensor, with 0 for an empty group (1 for `"mul"`). With `return_sparse`, or
-        if only dense dims are reduced, it is a SparseTensor that lacks those groups. With a fill value,
-        absent entries count as that.
-
-        >>> SparseTensor([[0, 0], [0, 1]], [2.0, 3.0], (2, 2)).reduce("mul", 1)
-        tensor([6., 1.])
-        """
-        return reduced(self, checks.reduction(aggr, "aggr"), self._reduced_dims(dims, dim), keepdim, return_sparse)
-
-    def sum(self, dims: Dims = None, return_sparse: bool = False, *, keepdim: bool = False, dim: Dims = None) -> Any:
-        """Sum the stored entries over `dims`; see `reduce`.
-
-        >>> SparseTensor([[0, 0], [0, 1]], [2.0, 3.0], (2, 2)).sum(1)
-        tensor([5., 0.])
-        """
-        return self.reduce("sum", dims, return_sparse, keepdim=keepdim, dim=dim)
-
-    def mean(self, dims: Dims = None, return_sparse: bool = False, *, keepdim: bool = False, dim: Dims = None) -> Any:
-        """Average the stored entries over `dims`; see `reduce`.
-
-        >>> SparseTensor([[0, 0], [0, 1]], [2.0, 3.0], (2, 9)).mean(1)
-        tensor([2.5000, 0.0000])
-        """
-        return self.reduce("mean", dims, return_sparse, keepdim=keepdim, dim=dim)
-
-    def max(self, dims: Dims = None, return_sparse: bool = False, *, keepdim: bool = False, dim: Dims = None) -> Any:
-        """Take the largest stored entry over `dims`; see `reduce`. Ties share the gradient.
-
-        >>> SparseTensor([[0, 0], [0, 1]], [-5.0, -2.0], (2, 9)).max(1)
-        tensor([-2.,  0.])
-        """
-        return self.reduce("max", dims, return_sparse, keepdim=keepdim, dim=dim)
-
-    def min(self, dims: Dims = None, return_sparse: bool = False, *, keepdim: bool = False, dim: Dims = None) -> Any:
-        """Take the smallest stored entry over `dims`; see `reduce`. Ties share the gradient.
-
-        >>> SparseTensor([[0, 0], [0, 1]], [5.0, 2.0], (2, 9)).min(1, return_sparse=True).values
-        tensor([2.])
-        """
-        return self.reduce("min", dims, return_sparse, keepdim=keepdim, dim=dim)
 
     def diag(self, dims: Dims = None, return_sparse: bool = False, *, dim: Dims = None) -> Any:
         """Take the diagonal over `dims` (by default, all sparse dims).

@@ -54,17 +54,20 @@ class Chain:
         other = self.plain((2,) * (self.random.random() < 0.2) + state.values.shape)
         function = self.random.choice([operator.add, operator.mul, lambda x, y: y - x, torch.maximum])
         values = function(state.values, other)
+        if self.kind == "sparse" and function is not operator.mul and other.numel() != 1:
+            function = operator.mul  # the others refuse a whole plain matrix
+            values = function(state.values, other)
         return State(function(state.tensor, other), values, state.present.expand(values.shape))
 
     def with_other(self, state):
         shape, additive = state.values.shape, self.random.random() < 0.5
         count = self.random.randint(0, len(shape))
-        narrow = not additive or self.kind == "filled"
-        other = self.fresh([self.random.choice([1, size]) if narrow else size for size in shape], count)
+        other = self.fresh([self.random.choice([1, size]) for size in shape], count)
         function = self.random.choice([operator.add, operator.sub] if additive else [operator.mul, torch.minimum])
         a, b = self.random.sample([state, other], 2)
         values = function(a.values.where(a.present, 0), b.values.where(b.present, 0))
-        return State(function(a.tensor, b.tensor), values, a.present | b.present if additive else a.present & b.present)
+        both = self.kind == "masked" or function is operator.mul
+        return State(function(a.tensor, b.tensor), values, a.present & b.present if both else a.present | b.present)
 
     def permute(self, state):
         order = self.random.sample(range(state.values.ndim), state.values.ndim)

@@ -51,7 +51,8 @@ def test_dense_dims_reduce_with_the_others(kind, shape, dims, aggr, keepdim):
 def test_named_reductions_take_dim_or_dims(kind, name):
     x = sample((3, 4))
     expected = oracle.contract("ij->i", x, aggr=name)
-    check(getattr(x.build(kind), name)(dim=1), expected)
+    by_dim = getattr(x.build(kind), name)(dim=1)
+    check(by_dim.values if name in ("max", "min") else by_dim, expected)
     check(getattr(x.build(kind), name)(dims=torch.tensor([1])), expected)
     with pytest.raises(InputError, match="pass one"):
         getattr(x.build(kind), name)(1, dim=1)

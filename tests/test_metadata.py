@@ -76,7 +76,7 @@ def test_class_attributes_and_attrs_follow(make, operation):
         (lambda s: (2 * s).relu().double(), "abc"),
         (lambda s: s @ s, "abc"),
         (lambda s: s.diag([1, 2], True) if isinstance(s, SparseTensor) else s.diag([1, 2]), "abc"),
-        (lambda s: s.sum(2, True) if isinstance(s, SparseTensor) else s.sum(2), "abc"),
+        (lambda s: s.sum(2, return_sparse=True) if isinstance(s, SparseTensor) else s.sum(2), "abc"),
         (lambda s: s * s[0], "abc"),
         (reloaded, "abc"),
     ],

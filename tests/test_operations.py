@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyhybrid import InputError, MaskedTensor, SparseTensor, spmm
+from pyhybrid import InputError, MaskedTensor, SparseTensor, contract, spmm
 from tests import chains, oracle
 from tests.oracle import Dense, check, close, sample
 
@@ -128,9 +128,12 @@ def test_dense_shapes_broadcast_against_each_other_only(kind):
 
 
 @pytest.mark.parametrize("kinds", [("sparse", "sparse"), ("sparse", "masked"), ("masked", "masked")])
-def test_matmul_of_matrices_with_channels(kinds):
+def test_the_product_channel_by_channel_is_contract(kinds):
     a, b = sample((2, 3, 4), (5,), grad=True), sample((2, 4, 3), (5,), grad=True)
-    check(a.build(kinds[0]) @ b.build(kinds[1]), oracle.contract("bik,bkj->bij", a, b), [a.values, b.values])
+    x, y = a.build(kinds[0]), b.build(kinds[1])
+    with pytest.raises(InputError, match=r"contract\(\"...ik,...kj->...ij\""):
+        x @ y
+    check(contract("...ik,...kj->...ij", x, y), oracle.contract("bik,bkj->bij", a, b), [a.values, b.values])
 
 
 @pytest.mark.parametrize(
@@ -222,7 +225,8 @@ def test_compiled_operators_keep_the_order_of_their_operands(kind):
         return [a @ b, b @ a]
 
     t, x = sample((3, 3), ties=False).build(kind).abs(), torch.rand(3, 3, dtype=torch.float64)
-    for function, operands in ((operators, (t, x)), (operators, (x, t)), (updated, (t, x))):
+    bare, t = t, t.with_fill(0) if kind == "sparse" else t
+    for function, operands in ((operators, (t, x)), (operators, (x, t)), (updated, (bare, x[0]))):
         torch.compiler.reset()
         compiled = torch.compile(function, fullgraph=function is operators, backend="aot_eager")
         for actual, expected in zip(compiled(*operands), function(*operands), strict=True):
@@ -270,10 +274,10 @@ T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: torch.cumsum(T, 0), TypeError, r"cumsum is not supported.*tuplewiseapply.*to_dense"),
+        (lambda: torch.cumsum(T, 0), TypeError, r"cumsum is not supported.*count as zeros.*to_dense"),
         (lambda: np.asarray(T), TypeError, "to_dense"),
         (lambda: torch.exp(T, out=torch.ones(2)), InputError, "never change"),
-        (lambda: T + T.to_masked(), InputError, "to_masked"),
+        (lambda: T * T.to_masked(), InputError, "to_masked"),
         (lambda: T * torch.ones(3), InputError, "do not broadcast"),
         (lambda: T @ torch.ones(3, 2), InputError, "spmm"),
         (lambda: spmm(T.with_fill(1), 1, torch.ones(2)), InputError, "fill value of 0 or None"),

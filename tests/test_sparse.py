@@ -79,7 +79,7 @@ def test_no_entries(kernels):
     close(x.max(1), torch.zeros(2, 4))
     close(spmm(x, 0, torch.ones(2, 4)), torch.zeros(3, 4))
     assert spspmm(x, 1, x, 1).shape == (2, 2, 4)
-    assert x.add(x).nnz == x.sum(0, True).nnz == x.diag(None, True).nnz == 0
+    assert x.add(x).nnz == x.sum(0, return_sparse=True).nnz == x.diag(None, True).nnz == 0
     assert x.mean(1).requires_grad
     assert SparseTensor([[], []]).shape == (0, 0)
 

@@ -1,160 +1,197 @@
-"""Maps torch's functions, by name and with their own signatures, to the operations here."""
+"""The table of supported torch functions. `__torch_function__` looks them up here, and the methods come from here."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from pyhybrid import checks
-from pyhybrid._functions import elementwise, extrema, fills, indexing, joining, matrices, shapes, statistics
-from pyhybrid._functions.reductions import reduced
+from pyhybrid._functions import choosing, elementwise, indexing, joining, matrices, shapes, signatures
+from pyhybrid._functions.broadcasting import hybrids_among
+from pyhybrid._functions.elementwise import Rule
 from pyhybrid._runtime import private
-from pyhybrid._tensor.base import HybridTensor
-from pyhybrid.checks import Dims, InputError
+from pyhybrid._tensor.base import Hybrid, HybridTensor
+from pyhybrid.checks import InputError
 
-#: These act on the union of their operands' entries.
-ADDITIVE = frozenset(
-    "add sub subtract rsub __rsub__ logical_or logical_xor bitwise_or bitwise_xor __or__ __xor__".split()  # noqa: SIM905
-)
-ELEMENTWISE = ADDITIVE | frozenset(
-    """
-    abs absolute acos acosh angle asin asinh atan atan2 atanh bitwise_and bitwise_not ceil celu clamp clamp_max
-    clamp_min clip clone conj copysign cos cosh deg2rad digamma div divide elu eq erf erfc erfinv exp exp2 expit expm1
-    float_power floor floor_divide fmax fmin fmod frac ge gelu greater greater_equal gt hardshrink hardsigmoid hardswish
-    hardtanh hypot imag isclose isfinite isinf isnan isneginf isposinf le leaky_relu lerp less less_equal lgamma log
-    log10 log1p log2 log_sigmoid logaddexp logical_and logical_not logit lt masked_fill maximum minimum mish mul
-    multiply nan_to_num ne neg negative not_equal ones_like positive pow rad2deg real reciprocal relu relu6 remainder
-    round rsqrt selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink softsign sqrt square tan tanh
-    tanhshrink threshold _threshold true_divide trunc where xlogy zeros_like full_like addcmul addcdiv
-    __and__ __eq__ __floordiv__ __rdiv__ __rfloordiv__ __rmod__ __rpow__
-    """.split()  # noqa: SIM905
-)
+Function = Callable[..., Any]
 
-
-def _dims(tensor: HybridTensor[Any], dim: Dims) -> tuple[int, ...]:
-    """In torch, no dims means all dims, and a tensor without any still takes 0 and -1."""
-    chosen = () if dim is None else checks.dims(dim, max(tensor.ndim, 1), "dim")
-    return chosen if chosen and tensor.ndim else tuple(range(tensor.ndim))
-
-
-def _cast(tensor: HybridTensor[Any], dtype: torch.dtype | None) -> HybridTensor[Any]:
-    return tensor if dtype is None else tensor.to(dtype)
-
-
-def _reduction(name: str) -> Callable[..., Any]:
-    def reduce(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
-        result = reduced(_cast(input, dtype), name, _dims(input, dim), keepdim)
-        return result if dtype is None else result.to(dtype)
-
-    return reduce
-
-
-def _extremum(name: str) -> Callable[..., Any]:
-    def extremum(input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-        if other is not None or isinstance(dim, HybridTensor | torch.Tensor):
-            return elementwise.combined(getattr(torch, name), input, dim if other is None else other)
-        if dim is None:
-            return reduced(input, name, _dims(input, None), False)
-        return getattr(torch.return_types, name)(extrema.with_positions(input, name, dim, keepdim))
-
-    return extremum
-
-
-def _variance(root: bool) -> Callable[..., Any]:
-    def variance(
-        input: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
-    ) -> Any:
-        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
-        correction = int(unbiased) if correction is None else correction
-        return statistics.variance(input, _dims(input, dim), correction, keepdim, root)
-
-    return variance
-
-
-def _softmax(log: bool) -> Callable[..., Any]:
-    def softmax(input: Any, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Any:
-        return statistics.softmax(_cast(input, dtype), checks.dim(dim, input.ndim, "dim"), log)
-
-    return softmax
-
-
-def _any(input: Any, dim: Dims = None, keepdim: bool = False) -> Any:
-    return reduced(input.to(torch.bool), "max", _dims(input, dim), keepdim)
-
-
-def _layer_norm(input: Any, normalized_shape: Sequence[int], *arguments: Any, **keywords: Any) -> Any:
-    if len(normalized_shape) > input.dense_dim:
-        raise InputError(f"layer_norm acts on dense dims, and the dense shape is {list(input.denseshape)}")
-    return fills.mapped(input, lambda values: F.layer_norm(values, normalized_shape, *arguments, **keywords))
-
-
-def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    if training and p:
-        input._factors("dropout")
-    return input._like(input._structure, F.dropout(input._stored(), p, training))
-
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "sum": _reduction("sum"),
-    "mean": _reduction("mean"),
-    "prod": _reduction("mul"),
-    "amax": _reduction("max"),
-    "amin": _reduction("min"),
-    "max": _extremum("max"),
-    "min": _extremum("min"),
-    "argmax": lambda input, dim=None, keepdim=False: extrema.position(input, "max", dim, keepdim),
-    "argmin": lambda input, dim=None, keepdim=False: extrema.position(input, "min", dim, keepdim),
-    "any": _any,
-    "all": lambda input, dim=None, keepdim=False: ~_any(input == 0, dim, keepdim),
-    "var": _variance(False),
-    "std": _variance(True),
-    "softmax": _softmax(False),
-    "log_softmax": _softmax(True),
-    "logsumexp": lambda input, dim, keepdim=False: statistics.logsumexp(input, _dims(input, dim), keepdim),
-    "matmul": matrices.matmul,
-    "mm": lambda input, mat2: matrices.matmul(input, mat2),
-    "bmm": lambda input, mat2: matrices.matmul(input, mat2),
-    "mv": lambda input, vec: matrices.matmul(input, vec),
-    "linear": matrices.linear,
-    "layer_norm": _layer_norm,
-    "embedding": lambda input, *rest, **options: fills.mapped(input, lambda ids: F.embedding(ids, *rest, **options)),
-    "dropout": _dropout,
-    "detach": lambda input: input.detach(),
-    "numel": lambda input: input.numel(),
-    "stack": joining.stack,
-    **dict.fromkeys(["cat", "concat", "concatenate"], joining.cat),
-    **{name: getattr(indexing, name) for name in ("select", "index_select", "unbind")},
-    **{
-        name: getattr(shapes, name)
-        for name in ("reshape", "flatten", "unflatten", "permute", "transpose", "t", "movedim", "squeeze", "unsqueeze")
-    },
+#: The elementwise functions, by their names in `torch`, `torch.Tensor` and `torch.special`.
+_ELEMENTWISE = {
+    Rule.SUM: "add sub subtract rsub __rsub__",
+    Rule.PRODUCT: "mul multiply bitwise_and logical_and __and__ __rand__",
+    Rule.QUOTIENT: "div divide true_divide floor_divide __floordiv__",
+    Rule.INTERSECTION: "__rdiv__ __rfloordiv__",
+    Rule.GENERAL: """
+        abs absolute acos acosh addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_not bitwise_or bitwise_xor
+        ceil celu clamp clamp_max clamp_min clip clone conj copysign cos cosh deg2rad digamma eq erf erfc erfinv exp
+        exp2 expit expm1 float_power floor fmax fmin fmod frac full_like ge greater greater_equal gt hardshrink hypot
+        imag isclose isfinite isinf isnan isneginf isposinf le lerp less less_equal lgamma log log10 log1p log2
+        logaddexp logical_not logical_or logical_xor logit lt maximum minimum nan_to_num ne neg negative not_equal
+        ones_like positive pow rad2deg real reciprocal relu remainder round rsqrt selu sgn sigmoid sign signbit sin sinc
+        sinh sqrt square tan tanh threshold trunc xlogy zeros_like
+        __eq__ __mod__ __or__ __pow__ __rmod__ __ror__ __rpow__ __rxor__ __xor__
+        """,
 }
-_ON_PLAIN = frozenset("__getitem__ __setitem__ __iand__ __ior__ __ixor__ __imod__ __ifloordiv__ __ipow__".split())  # noqa: SIM905
+#: Their names in `torch.nn.functional`.
+_ACTIVATIONS = """
+    celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu softplus
+    softshrink softsign tanh tanhshrink threshold
+    """
+#: NumPy's names for arguments, which torch accepts too.
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-def call(function: Any, arguments: Sequence[Any], given: dict[str, Any]) -> Any:
-    """Run a torch function on arguments among which is a sparse or masked tensor."""
-    name = str(function.__name__)
-    if name in ELEMENTWISE and not given and name != "where":
-        return elementwise.combined(function, *arguments, additive=name in ADDITIVE)
-    name = name.removeprefix("special_").removeprefix("linalg_")
-    # These tensors never change, so an activation built with inplace=True returns a new one.
-    keywords = {_SYNONYMS.get(key, key): value for key, value in given.items() if key != "inplace"}
-    if keywords.pop("out", None) is not None:
-        raise InputError(f"{name} got out=, but sparse and masked tensors never change; use the returned one")
-    if function is torch.Tensor.matmul and torch.compiler.is_dynamo_compiling():
+def _spellings(name: str) -> list[Function]:
+    """Return the functions that torch has under a name."""
+    found = [getattr(owner, name, None) for owner in (torch, Tensor, torch.special)]
+    return [function for function in found if function is not None and callable(function)]
+
+
+def _elementwise(function: Function, rule: Rule) -> Function:
+    def run(*arguments: object, **keywords: object) -> Hybrid:
+        return elementwise.applied(function, arguments, keywords, rule)
+
+    return run
+
+
+def _with_inplace(operation: Function, function: Function) -> Function:
+    """Let an operation take `inplace`, if `function` does: the result then replaces the contents of the input."""
+    if not inspect.isfunction(function):
+        return operation
+    parameters = list(inspect.signature(function).parameters)
+    if "inplace" not in parameters:
+        return operation
+    place = parameters.index("inplace")
+
+    def run(*arguments: Any, inplace: bool = False, **keywords: object) -> Hybrid:
+        result: Hybrid = operation(*arguments[:place], **keywords)
+        if inplace or any(arguments[place:]):
+            return arguments[0]._overwritten(result)
+        return result
+
+    return run
+
+
+def _matmul_method(input: Tensor, other: Hybrid) -> Hybrid | Tensor:
+    if torch.compiler.is_dynamo_compiling():
         # Dynamo turns both `t @ x` and `x @ t` into `x.matmul(t)`. Outside the graph, Python keeps them apart.
         private.break_graph("Write torch.matmul(a, b) in place of a @ b to keep the product in the graph")
-    if name in _ON_PLAIN or (name.endswith("_") and not name.endswith("__")):
-        # As a TypeError, this would make `x += t` rebind `x` and leave its memory as it was.
-        raise InputError(f"{name} cannot take a sparse or masked tensor; pass its .to_dense()")
-    if name in ELEMENTWISE and not (name == "where" and len(arguments) + len(keywords) == 1):
-        return elementwise.applied(function, arguments, keywords, name in ADDITIVE)
-    if name not in FUNCTIONS:
-        raise TypeError(
-            f"{name} is not supported on sparse or masked tensors; apply it to the entries with "
-            ".tuplewiseapply(function), write it with contract, or call .to_dense() first"
+    return matrices.matmul(input, other)
+
+
+def _table() -> dict[Function, Function]:
+    table: dict[Function, Function] = {}
+    for rule, names in _ELEMENTWISE.items():
+        for name in names.split():
+            table |= {function: _elementwise(function, rule) for function in _spellings(name)}
+    for name in _ACTIVATIONS.split():
+        activation = getattr(F, name)
+        table[activation] = _with_inplace(_elementwise(activation, Rule.GENERAL), activation)
+
+    operations: list[tuple[Function, Iterable[Function]]] = [
+        (choosing.where, [torch.where]),
+        (choosing.where_method, [Tensor.where]),
+        (choosing.masked_fill, [torch.masked_fill, Tensor.masked_fill]),
+        (signatures.reduction("sum"), [torch.sum]),
+        (signatures.reduction("mean"), [torch.mean]),
+        (signatures.reduction("mul"), [torch.prod]),
+        (signatures.reduction("max"), [torch.amax]),
+        (signatures.reduction("min"), [torch.amin]),
+        (signatures.extremum("max"), [torch.max, Tensor.max]),
+        (signatures.extremum("min"), [torch.min, Tensor.min]),
+        (signatures.position("max"), [torch.argmax]),
+        (signatures.position("min"), [torch.argmin]),
+        (signatures.any_true, [torch.any]),
+        (signatures.all_true, [torch.all]),
+        (signatures.variance(root=False), [torch.var]),
+        (signatures.variance(root=True), [torch.std]),
+        (signatures.softmax(log=False), [torch.softmax, torch.special.softmax, F.softmax]),
+        (signatures.softmax(log=True), [torch.log_softmax, torch.special.log_softmax, F.log_softmax]),
+        (signatures.logsumexp, [torch.logsumexp, torch.special.logsumexp]),
+        (signatures.layer_norm, [torch.layer_norm, F.layer_norm]),
+        (signatures.embedding, [F.embedding]),
+        (_with_inplace(signatures.dropout, F.dropout), [F.dropout, torch.dropout]),
+        (matrices.matmul, [torch.matmul, torch.linalg.matmul]),
+        (_matmul_method, [Tensor.matmul, Tensor.__matmul__]),
+        (matrices.mm, [torch.mm, Tensor.mm]),
+        (matrices.bmm, [torch.bmm, Tensor.bmm]),
+        (matrices.mv, [torch.mv, Tensor.mv]),
+        (matrices.linear, [F.linear]),
+        (lambda input: input.detach(), [torch.detach]),
+        (lambda input: input.numel(), [torch.numel]),
+        (joining.stack, [torch.stack]),
+        (joining.cat, [torch.cat, torch.concat, torch.concatenate]),
+        (indexing.select, [torch.select]),
+        (indexing.index_select, [torch.index_select]),
+        (indexing.unbind, [torch.unbind]),
+        (shapes.reshape, [torch.reshape]),
+        (shapes.flatten, [torch.flatten]),
+        (shapes.unflatten, [torch.unflatten]),
+        (shapes.permute, [torch.permute]),
+        (shapes.transpose, [torch.transpose]),
+        (shapes.t, [torch.t]),
+        (shapes.movedim, [torch.movedim]),
+        (shapes.squeeze, [torch.squeeze]),
+        (shapes.unsqueeze, [torch.unsqueeze]),
+    ]
+    for operation, functions in operations:
+        table |= dict.fromkeys(functions, operation)
+    return table
+
+
+#: For each supported function of torch's, the operation with the same signature.
+OPERATIONS = _table()
+_PLACES = {function: place for place, function in enumerate(OPERATIONS)}
+_LISTED = tuple(OPERATIONS.values())
+
+
+@private.constant_when_traced
+def _place_of(function: Function) -> int:
+    """Find a function in the table, or return -1. Dynamo's own look-up in a dict misses methods such as `__rsub__`."""
+    return _PLACES.get(function, -1)
+
+
+def torch_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return keyword arguments under torch's own names, and refuse `out=`."""
+    keywords = {_SYNONYMS.get(key, key): value for key, value in given.items()}
+    if len(keywords) < len(given):
+        raise InputError(f"got {' and '.join(given)}; axis means dim and keepdims means keepdim, so pass one of each")
+    if keywords.pop("out", None) is not None:
+        raise InputError("got out=, but the entries of sparse and masked tensors never change; use the returned tensor")
+    return keywords
+
+
+def call(function: Function, types: Iterable[type], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Run a torch function on arguments among which is a sparse or masked tensor, as `__torch_function__` does."""
+    others = [kind for kind in types if kind is not Tensor and not issubclass(kind, HybridTensor)]
+    place = _place_of(function)
+    if others and (place < 0 or not all(issubclass(kind, Tensor) for kind in others)):
+        return NotImplemented
+    if place < 0:
+        raise _refusal(function, [*arguments, *keywords.values()])
+    if keywords:
+        return _LISTED[place](*arguments, **torch_keywords(keywords))
+    return _LISTED[place](*arguments)
+
+
+def _refusal(function: Function, arguments: list[object]) -> Exception:
+    """Return the error for an unsupported function, with only such advice as keeps the numbers right."""
+    name = getattr(function, "__name__", repr(function))
+    tensors = hybrids_among(arguments)
+    if tensors and all(tensor._has_fill for tensor in tensors):
+        advice = "call .to_dense() first"
+    elif name.endswith(("loss", "kl_div")) or "cross_entropy" in name:
+        advice = (
+            "a loss must skip the missing entries, so write it out, as in (a - b).square().mean(), or call it on the "
+            "entries alone: t.data[t.mask] of a masked tensor, or t.values of a sparse one"
         )
-    return FUNCTIONS[name](*arguments, **keywords)
+    else:
+        advice = "if the missing entries should count as zeros there, call .to_dense() first"
+
+    writes = name.startswith(("__i", "__setitem__")) or (name.endswith("_") and not name.endswith("__"))
+    if arguments and isinstance(arguments[0], Tensor) and (writes or name == "__getitem__"):
+        # As a TypeError, this would make `x += t` rebind `x` and leave its memory as it was.
+        return InputError(f"a plain tensor's {name} cannot take a sparse or masked tensor; {advice}")
+    return TypeError(f"{name} is not supported on sparse or masked tensors; {advice}")

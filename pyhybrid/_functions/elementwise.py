@@ -1,56 +1,84 @@
 """Elementwise functions of any mix of sparse or masked tensors, plain tensors and numbers."""
 
+import enum
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pyhybrid import checks
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import aggregate, counts
-from pyhybrid._engine.broadcast import common_shape, padded, spread
-from pyhybrid._functions import fills, indexing, shapes
-from pyhybrid._planning.equations import letters, narrowed
-from pyhybrid._planning.plan import Shape
-from pyhybrid._planning.structures import Mask
-from pyhybrid._tensor.base import HybridTensor, leading
+from pyhybrid._engine.broadcast import common_shape, spread
+from pyhybrid._functions import fills, indexing
+from pyhybrid._functions.broadcasting import Operand, Shape, checked, hybrids_among, lined_up, values_on
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._tensor.base import Hybrid, HybridTensor, leading
 from pyhybrid.checks import InputError
 
-
-def combined(function: Callable[..., Tensor], *given: Any, additive: bool = False) -> Any:
-    """Apply `function` where the sparse or masked operands all have entries, and to their fill values.
-
-    If it is `additive`, apply it where any has an entry, with zeros for the others.
-    """
-    same = _on_same_entries(function, given, additive)
-    if same is not None:
-        return same
-    operands: list[Any] = [
-        checks.tensor(part, "an operand") if isinstance(part, np.ndarray) else part for part in given
-    ]
-    filled = any(isinstance(part, HybridTensor) and part._fill is not None for part in operands)
-    if additive and filled:
-        operands = [part._filled_with(0) if _is_bare(part) else part for part in operands]
-    structure, operands = _target(*_lined_up(operands), additive)
-    parts = [part if _is_number(part) else on(part, structure, additive) for part in operands]
-    hybrids = [part for part in operands if isinstance(part, HybridTensor)]
-    result = _computed(function, parts, leading(hybrids), structure, additive)
-    if filled:
-        result._fill = None if any(map(_is_bare, hybrids)) else _fill(function, operands, result, additive)
-    return result
+Function = Callable[..., Tensor]
 
 
-def _on_same_entries(function: Callable[..., Tensor], operands: Sequence[Any], additive: bool) -> Any:
+class Rule(enum.Enum):
+    """How a function treats an entry that only some of its operands have."""
+
+    #: It is unknown if masked. If sparse it is 0, so the result is on the union.
+    GENERAL = enum.auto()
+    #: The same, for `+` and `-`. No unused value can harm their gradients, and masked operands may meet sparse ones.
+    SUM = enum.auto()
+    #: It is left out, and a fill value of 0 in any factor absorbs the others.
+    PRODUCT = enum.auto()
+    #: It is left out, and a fill value of 0 in the first operand absorbs the other.
+    QUOTIENT = enum.auto()
+    #: It is left out. This keeps a tensor's entries where it meets statistics of its own.
+    INTERSECTION = enum.auto()
+    #: It is 0 in both layouts, and a plain operand is read at the entries alone, as in PygHO's `add`.
+    UNION = enum.auto()
+
+
+_INTERSECTING = (Rule.PRODUCT, Rule.QUOTIENT, Rule.INTERSECTION)
+_LINEAR = (Rule.SUM, Rule.UNION)
+
+
+def combined(function: Function, *given: Operand, rule: Rule = Rule.INTERSECTION) -> Hybrid:
+    """Apply `function` to the operands' entries, and to their fill values."""
+    result = _on_same_entries(function, given, rule)
+    if result is not None:
+        return result
+    operands = checked(given)
+    hybrids = hybrids_among(operands)
+    if any(part._is_masked for part in hybrids):
+        return _on_masks(function, operands, rule)
+    if any(part._has_fill for part in hybrids):
+        return _with_fills(function, operands, rule)
+
+    sparse_dim = max([part._structural_dim for part in hybrids])
+    operands, shape = lined_up(operands)
+    if rule is Rule.GENERAL or rule is Rule.SUM:
+        _refuse_plain_matrices(operands, shape, sparse_dim)
+    if rule in _INTERSECTING:
+        return _evaluated(function, *_intersection(operands, shape), rule)
+    return _evaluated(function, *_union(operands, shape), rule)
+
+
+def applied(function: Function, arguments: Sequence[Operand], keywords: Mapping[str, Operand], rule: Rule) -> Hybrid:
+    """Like `combined`, for a call whose operands may be keywords."""
+    if not keywords:
+        return combined(function, *arguments, rule=rule)
+
+    def call(*parts: Operand) -> Tensor:
+        return function(*parts[: len(arguments)], **dict(zip(keywords, parts[len(arguments) :], strict=True)))
+
+    return combined(call, *arguments, *keywords.values(), rule=rule)
+
+
+def _on_same_entries(function: Function, operands: Sequence[Operand], rule: Rule) -> Hybrid | None:
     """Take the commonest case, numbers and tensors of one structure and shape without fill values, or return None."""
-    hybrids: list[HybridTensor[Any]] = []
+    hybrids: list[Hybrid] = []
     parts = []
     for part in operands:
         if isinstance(part, HybridTensor):
             values = part._values
-            if values is None or part._fill is not None:
+            if values is None or part._has_fill:
                 return None
             if hybrids and (part._structure is not hybrids[0]._structure or values.shape != hybrids[0]._stored().shape):
                 return None
@@ -59,123 +87,137 @@ def _on_same_entries(function: Callable[..., Tensor], operands: Sequence[Any], a
         elif isinstance(part, (Tensor, np.ndarray)):
             return None
         parts.append(part)
-    return _computed(function, parts, leading(hybrids), hybrids[0]._structure, additive)
+    return _computed(function, parts, leading(hybrids), hybrids[0]._structure, rule)
 
 
-def _computed(function: Callable[..., Tensor], parts: list[Any], template: Any, structure: Any, additive: bool) -> Any:
-    if not additive and isinstance(structure, Mask) and any(map(fills.is_exposed, parts)):
+def _on_masks(function: Function, operands: list[Operand], rule: Rule) -> Hybrid:
+    if rule is not Rule.SUM:
+        require_one_kind(operands)
+    operands, shape = lined_up(operands)
+    operands = [_dense_if_sparse(part) for part in operands]
+    if rule is Rule.UNION:
+        return _evaluated(function, *_union(operands, shape), rule)
+    return _evaluated(function, *_intersection(operands, shape), rule)
+
+
+def _dense_if_sparse(operand: Operand) -> Operand:
+    if isinstance(operand, HybridTensor) and not operand._is_masked:
+        return operand.to_dense()
+    return operand
+
+
+def require_one_kind(operands: Sequence[Operand]) -> None:
+    """Refuse a sparse tensor among masked ones."""
+    if not all(part._is_masked for part in hybrids_among(operands)):
+        raise InputError(
+            "only + and - combine a sparse and a masked tensor; call .to_dense() on the sparse one if its absent "
+            "entries are zeros, or .to_masked() if they are unknown"
+        )
+
+
+def _refuse_plain_matrices(operands: list[Operand], shape: Shape, sparse_dim: int) -> None:
+    """Refuse a plain tensor that is more than a bias or a row's scale: most of it would silently be dropped."""
+    dims = range(len(shape) - min(sparse_dim, 2), len(shape))
+    for part in operands:
+        if isinstance(part, Tensor) and part.ndim and sparse_dim and all(part.shape[dim] != 1 for dim in dims):
+            raise InputError(
+                f"a sparse tensor without a fill value meets a plain one of shape {list(part.shape)}, which has values "
+                "where it has no entries. For matrix arithmetic, in which those are zeros, call .with_fill(0) on the "
+                "sparse one first. For its entries alone, use sparse.add(plain), or for any other function put "
+                "torch.ones_like(sparse, dtype=plain.dtype) * plain in place of the plain one"
+            )
+
+
+def _with_fills(function: Function, operands: list[Operand], rule: Rule) -> Hybrid:
+    """Combine sparse operands, of which at least one has a fill value."""
+    if rule not in _INTERSECTING:
+        operands = [_with_zeros(part) for part in operands]
+    operands, shape = lined_up(operands)
+    if any(map(_lacks_fill, operands)):
+        result = _evaluated(function, *_intersection(operands, shape), rule)
+        result._fill = None
+        return result
+
+    if any(part._structure.shape == shape for part in hybrids_among(operands)):
+        operands = [_dense_if_smaller(part, shape) for part in operands]
+    structure, operands = _union(operands, shape)
+    result = _evaluated(function, structure, operands, rule)
+    result._fill = _combined_fill(function, operands, result, rule)
+    return result
+
+
+def _lacks_fill(operand: Operand) -> bool:
+    return isinstance(operand, HybridTensor) and not operand._has_fill
+
+
+def _with_zeros(operand: Operand) -> Operand:
+    if isinstance(operand, HybridTensor) and not operand._has_fill:
+        return operand._filled_with(0)
+    return operand
+
+
+def _dense_if_smaller(operand: Operand, shape: Shape) -> Operand:
+    """Return an operand as a plain tensor, if that is smaller than its entries repeated up to `shape`."""
+    if not isinstance(operand, HybridTensor) or operand._structure.shape == shape:
+        return operand
+    own = operand._structure
+    if math.prod(own.shape) ** 2 <= own.rows[0] * math.prod(shape):
+        return operand.to_dense()
+    return operand
+
+
+def _union(operands: list[Operand], shape: Shape) -> tuple[Pattern | Mask, list[Operand]]:
+    """Return the entries that any operand has, and the operands, expanded to the structural `shape`."""
+    operands = [indexing.expanded(part, shape) if isinstance(part, HybridTensor) else part for part in operands]
+    first, *others = hybrids_among(operands)
+    structure = first._structure
+    for other in others:
+        structure = lookup.union(structure, other._structure)
+    return structure, operands
+
+
+def _intersection(operands: list[Operand], shape: Shape) -> tuple[Pattern | Mask, list[Operand]]:
+    """Return the entries that all operands without a fill value have, and the operands, expanded where need be."""
+    # One operand of the whole shape is enough: the others broadcast against it.
+    deciding = hybrids_among([part for part in operands if _lacks_fill(part)])
+    if not any(part._structure.shape == shape for part in deciding):
+        expanded = indexing.expanded(deciding[0], shape)
+        operands = [expanded if part is deciding[0] else part for part in operands]
+        deciding[0] = expanded
+    structure = next(part._structure for part in deciding if part._structure.shape == shape)
+    for part in deciding:
+        structure = lookup.intersection(structure, part._structure)
+    return structure, operands
+
+
+def _evaluated(function: Function, structure: Pattern | Mask, operands: list[Operand], rule: Rule) -> Hybrid:
+    parts = [values_on(part, structure, zeroed=rule is Rule.UNION) for part in operands]
+    return _computed(function, parts, leading(hybrids_among(operands)), structure, rule)
+
+
+def _computed(
+    function: Function, parts: list[Operand], template: Hybrid, structure: Pattern | Mask, rule: Rule
+) -> Hybrid:
+    if isinstance(structure, Mask) and rule not in _LINEAR and any(map(fills.is_exposed, parts)):
         parts = fills.guarded(parts, spread(structure.tensor, template.ndim))
     return template._like(structure, function(*parts))
 
 
-def _is_array(operand: Any) -> bool:
-    return isinstance(operand, HybridTensor | Tensor)
-
-
-def _is_bare(operand: Any) -> bool:
-    return isinstance(operand, HybridTensor) and operand._fill is None
-
-
-def _is_number(operand: Any) -> bool:
-    return not operand.ndim if isinstance(operand, Tensor) else not isinstance(operand, HybridTensor)
-
-
-def _fill(function: Callable[..., Tensor], operands: list[Any], result: HybridTensor[Any], additive: bool) -> Any:
+def _combined_fill(function: Function, operands: list[Operand], result: Hybrid, rule: Rule) -> Tensor | int:
     parts = [part._fills() if isinstance(part, HybridTensor) else part for part in operands]
     arrays = [part for part in parts if isinstance(part, Tensor)]
-    shape, pattern = common_shape(*[part.shape for part in arrays]), result._structure
+    shape = common_shape(*[part.shape for part in arrays])
     fills.require_small(shape, result._values, *arrays)
-    if not additive and any(map(fills.is_exposed, arrays)):
-        parts = fills.guarded(parts, fills.absent(pattern, shape[: len(pattern.shape)], len(shape)) > 0)
-    return fills.canonical_fill(function(*parts).to(result.dtype), _absorbs(function, operands))
+    if rule not in _LINEAR and any(map(fills.is_exposed, arrays)):
+        absent = fills.absent(result._structure, shape[: result._structural_dim], len(shape))
+        parts = fills.guarded(parts, absent > 0)
+    return fills.canonical_fill(function(*parts).to(result.dtype), _absorbs(operands, rule))
 
 
-def _absorbs(function: Any, operands: list[Any]) -> bool:
+def _absorbs(operands: list[Operand], rule: Rule) -> bool:
     """Tell whether a fill value of 0 is multiplied or divided, so that no derivative passes through it."""
-    name = getattr(function, "__name__", "")
-    scaled = operands if name in ("mul", "multiply") else operands[:1] if name in ("div", "divide", "truediv") else []
-    return any(isinstance(getattr(part, "_fill", None), int) for part in scaled)
-
-
-def _lined_up(operands: list[Any]) -> tuple[list[Any], Shape]:
-    """Give the operands equally many dims, and structural dims. Return them and the result's structural shape."""
-    hybrids = [part for part in operands if isinstance(part, HybridTensor)]
-    first, arrays = hybrids[0], [part for part in operands if _is_array(part)]
-    for part in arrays:
-        if isinstance(part, HybridTensor) and type(part._structure) is not type(first._structure):
-            raise InputError(
-                "a sparse and a masked tensor cannot be combined; call .to_sparse() or .to_masked() on one"
-            )
-        if part.ndim or isinstance(part, HybridTensor):
-            checks.same_device(first.device, part.device, "the operands")
-    # Without fill values, tensors with equally many structural dims pair those, and their dense dims broadcast.
-    paired = all(_is_bare(part) and len(part._structure.shape) == len(first._structure.shape) for part in hybrids)
-    dense = max([part.dense_dim for part in hybrids]) if paired else min([part.dense_dim for part in hybrids])
-    ndim = max([len(first._structure.shape) + dense] + [part.ndim for part in arrays])
-
-    def widened(part: Any) -> Any:
-        if not isinstance(part, HybridTensor):
-            return part[(None,) * (ndim - part.ndim)] if isinstance(part, Tensor) and part.ndim else part
-        tail = padded(part.denseshape, dense)
-        shape = padded(part._structure.shape + tail, ndim)
-        part = part if part.ndim == ndim else shapes.reshaped(part, shape, ndim - len(tail))
-        return shapes.with_structural(part, ndim - dense)
-
-    lined_up = [widened(part) for part in operands]
-    return lined_up, common_shape(*[part.shape for part in lined_up if _is_array(part)], what="shapes")[: ndim - dense]
-
-
-def _target(operands: list[Any], shape: Shape, additive: bool) -> tuple[Any, list[Any]]:
-    """Return the result's entries, and the operands, expanded where the entries need that."""
-    hybrids = [number for number, part in enumerate(operands) if isinstance(part, HybridTensor)]
-    bare = [number for number in hybrids if _is_bare(operands[number])]
-    deciding = bare or hybrids
-    whole = [number for number in deciding if operands[number]._structure.shape == shape]
-    # An operand without a fill value adds no entries by being broadcast, unless nothing else has the shape.
-    for number in deciding:
-        part = operands[number]
-        if number in whole or (bare and whole):
-            continue
-        if not bare and whole and math.prod(part._structure.shape) ** 2 <= part._structure.rows[0] * math.prod(shape):
-            operands[number] = part.to_dense()  # smaller than its repeated entries
-        else:
-            operands[number] = indexing.expanded(part, shape)
-    deciding = [number for number in deciding if isinstance(operands[number], HybridTensor)]
-    structures = [operands[number]._structure for number in deciding]
-    structure = next(one for one in structures if one.shape == shape)
-    for other in structures:
-        if bare and not additive:
-            structure = lookup.intersection(structure, other)
-        elif other.shape == shape:
-            structure = lookup.union(structure, other)
-    return structure, operands
-
-
-def on(operand: Any, structure: Any, zeroed: bool = True) -> Tensor:
-    """Return what an operand holds at the entries of `structure`: where it has none, its fill value or 0.
-
-    A masked operand keeps its padding, unless `zeroed`.
-    """
-    if isinstance(operand, Tensor):
-        return operand if isinstance(structure, Mask) else fills.at_entries(operand, structure)
-    own = operand._structure
-    if own.shape == structure.shape and lookup.equal(structure, own):
-        return operand._stored()
-    if isinstance(own, Mask):
-        return operand._entries() if zeroed else operand._stored()
-    plan = lookup.plan_onto(f"{narrowed(own.shape, structure.shape)}->{letters(len(own.shape))}", structure, own)
-    values = aggregate(plan, operand._values, None, "sum")
-    if not isinstance(operand._fill, Tensor):
-        return values
-    return torch.where(spread(counts(plan) > 0, values.ndim), values, fills.at_entries(operand._fills(), structure))
-
-
-def applied(function: Callable[..., Tensor], arguments: Sequence[Any], keywords: dict[str, Any], additive: bool) -> Any:
-    """Like `combined`, for a call whose operands may be keywords."""
-    if not keywords:
-        return combined(function, *arguments, additive=additive)
-
-    def call(*parts: Any) -> Tensor:
-        return function(*parts[: len(arguments)], **dict(zip(keywords, parts[len(arguments) :], strict=True)))
-
-    return combined(call, *arguments, *keywords.values(), additive=additive)
+    if rule is Rule.QUOTIENT:
+        operands = operands[:1]
+    elif rule is not Rule.PRODUCT:
+        return False
+    return any(part._has_zero_fill for part in hybrids_among(operands))

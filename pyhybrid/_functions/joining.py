@@ -9,7 +9,8 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import common_shape, padded, spread, trimmed
-from pyhybrid._functions import elementwise, fills, shapes
+from pyhybrid._functions import fills, shapes
+from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._planning import keys
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
@@ -26,16 +27,27 @@ def stack(tensors: Sequence[H], dim: int = 0) -> H:
     position = checks.dim(dim, parts[0].ndim + 1, "dim")
     _require_shapes(parts, None)
     if position > len(parts[0]._structure.shape):
-        return _joined([shapes.unsqueeze(part, position) for part in parts], position, False)
+        parts = [shapes.unsqueeze(part, position) for part in parts]
+        return _joined(_with_own_masks(parts, position), position, False)
     return _joined(parts, position, True)
 
 
 def cat(tensors: Sequence[H], dim: int = 0) -> H:
-    """Join tensors along a dim. Along a dense dim, the result has the union of their entries."""
+    """Join tensors along a dim. Along a dense dim, sparse tensors give the union of their entries."""
     parts = _checked(tensors)
     position = checks.dim(dim, parts[0].ndim, "dim")
     _require_shapes(parts, position)
-    return _joined(parts, position, False)
+    return _joined(_with_own_masks(parts, position), position, False)
+
+
+def _with_own_masks(parts: list[H], dim: int) -> list[H]:
+    """Make `dim` masked if the parts' masks differ, so that what is unknown in one of them stays so."""
+    first = parts[0]
+    if not first._is_masked or dim < first._structural_dim:
+        return parts
+    if all(lookup.equal(first._structure, part._structure) for part in parts):
+        return parts
+    return [shapes.with_structural(part, dim + 1) for part in parts]
 
 
 def catvalue(tensors: Sequence[H]) -> H:
@@ -89,7 +101,7 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
         structure = sources[0]
         for source in sources[1:]:
             structure = lookup.union(structure, source)
-        values = torch.cat([elementwise.on(part, structure) for part in parts], dim - first.ndim)
+        values = torch.cat([values_on(part, structure) for part in parts], dim - first.ndim)
     elif isinstance(sources[0], Mask):
         structure = lookup.built(lambda: Mask.around(join([source.tensor for source in sources], dim)))
         values = join([part._stored() for part in parts], dim)

@@ -1,47 +1,75 @@
 """`@` and linear layers."""
 
-from typing import Any
+from typing import Any, cast
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pyhybrid import checks
+from pyhybrid._engine.broadcast import common_shape
 from pyhybrid._functions import fills, shapes
-from pyhybrid._functions.elementwise import combined
 from pyhybrid._planning.equations import letters
-from pyhybrid._tensor.base import HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import multiply
 
 
-def matmul(input: Any, other: Any) -> Any:
-    """Multiply matrices, with leading dims as batch dims.
-
-    Two tensors without fill values that have equally many structural dims, two or more, are
-    matrices in the last two of those, and their dense dims broadcast. Otherwise torch's rules hold.
-    """
-    a, b = (part if isinstance(part, HybridTensor) else checks.tensor(part, "an operand") for part in (input, other))
+def matmul(input: object, other: object) -> Any:
+    """Multiply the last two dims of the whole shapes as matrices, with torch's rules for the other dims."""
+    a = _operand(input)
+    b = _operand(other)
     if not a.ndim or not b.ndim:
         raise InputError(f"@ needs at least one dim in each operand, got shapes {list(a.shape)} and {list(b.shape)}")
-    counts = [len(part._structure.shape) if isinstance(part, HybridTensor) else part.ndim for part in (a, b)]
-    if all(isinstance(part, HybridTensor) and part._fill is None for part in (a, b)) and counts[0] == counts[1] > 1:
-        return _contracted(a, b, counts[0], counts[1], "ik", "kj")
     if a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise InputError(
             f"the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied as matrices; "
-            "to contract a sparse dim and broadcast the dense ones, use spmm or contract"
+            'for a product over sparse or masked dims, channel by channel, use contract("...ik,...kj->...ij", a, b), '
+            "or spmm with plain features"
         )
+    common_shape(a.shape[:-2], b.shape[:-2], what="batch shapes")
     if isinstance(a, HybridTensor) and a.dense_dim and isinstance(b, Tensor) and b.ndim <= 2:
         return fills.mapped(a, b.__rmatmul__, linear=True)
     # The columns of the second operand can stay a dense dim, which the kernels vectorise.
     columns = int(b.ndim > 1 and (isinstance(b, Tensor) or b.dense_dim > 0))
-    a = a if isinstance(a, Tensor) else shapes.with_structural(a, a.ndim)
-    b = b if isinstance(b, Tensor) else shapes.with_structural(b, b.ndim - columns)
+    if isinstance(a, HybridTensor):
+        a = shapes.with_structural(a, a.ndim)
+    if isinstance(b, HybridTensor):
+        b = shapes.with_structural(b, b.ndim - columns)
     return _contracted(a, b, a.ndim, b.ndim - columns, "ik"[-a.ndim :], "k" if columns or b.ndim == 1 else "kj")
 
 
-def _contracted(a: Any, b: Any, left_dims: int, right_dims: int, left: str, right: str) -> Any:
+def _operand(value: object) -> Hybrid | Tensor:
+    return value if isinstance(value, HybridTensor) else checks.tensor(value, "an operand")
+
+
+def _with_dims(name: str, input: object, other: object, dims: tuple[int, int]) -> Any:
+    """Multiply operands that must have `dims` dims, and no batch dim that broadcasts."""
+    a = _operand(input)
+    b = _operand(other)
+    if (a.ndim, b.ndim) != dims or a.shape[:-2] != b.shape[:-2]:
+        raise InputError(
+            f"{name} takes tensors of {dims[0]} and {dims[1]} dims with equal batch sizes, got shapes {list(a.shape)} "
+            f"and {list(b.shape)}; use matmul to broadcast, or contract for a product channel by channel"
+        )
+    return matmul(a, b)
+
+
+def mm(input: object, mat2: object) -> Any:
+    """Multiply two matrices."""
+    return _with_dims("mm", input, mat2, (2, 2))
+
+
+def bmm(input: object, mat2: object) -> Any:
+    """Multiply two batches of matrices."""
+    return _with_dims("bmm", input, mat2, (3, 3))
+
+
+def mv(input: object, vec: object) -> Any:
+    """Multiply a matrix and a vector."""
+    return _with_dims("mv", input, vec, (2, 1))
+
+
+def _contracted(a: Hybrid | Tensor, b: Hybrid | Tensor, left_dims: int, right_dims: int, left: str, right: str) -> Any:
     batches = a.shape[: left_dims - len(left)], b.shape[: right_dims - len(right)]
     count = max(len(batches[0]), len(batches[1]))
     labels = []
@@ -55,13 +83,21 @@ def _contracted(a: Any, b: Any, left_dims: int, right_dims: int, left: str, righ
     return multiply(f"{labels[0]}{left},{labels[1]}{right}->{out}", a, b, None, "sum", None, names)
 
 
-def linear(input: Any, weight: Any, bias: Tensor | None = None) -> Any:
+def linear(input: Hybrid | Tensor, weight: Hybrid | Tensor, bias: Hybrid | Tensor | None = None) -> Any:
     """Apply `F.linear` to the last dim. If that is sparse or masked, this is a product over its entries."""
-    if isinstance(input, HybridTensor) and input.dense_dim and isinstance(weight, Tensor):
+    weight = _operand(weight)
+    if bias is not None:
+        bias = _operand(bias)
+    on_entries = isinstance(input, HybridTensor) and input.dense_dim
+    if on_entries and isinstance(weight, Tensor) and not isinstance(bias, HybridTensor):
         if input.shape[-1] != weight.shape[-1]:
             raise InputError(f"the last dim has size {input.shape[-1]}, but the weight takes {weight.shape[-1]}")
-        return fills.mapped(input, lambda values: F.linear(values, weight, bias), linear=bias is None)
-    result = matmul(input, weight.t())
+        return fills.mapped(cast(Hybrid, input), lambda values: F.linear(values, weight, bias), linear=bias is None)
+
+    result = matmul(input, weight.t() if isinstance(weight, Tensor) else shapes.t(weight))
     if bias is None:
         return result
-    return result + bias if isinstance(result, Tensor) else combined(torch.add, result, bias)
+    if isinstance(result, HybridTensor) and not (result._is_masked or result._has_fill):
+        # The outputs that no term reaches still get their bias.
+        result = result._filled_with(0)
+    return result + bias

@@ -4,7 +4,7 @@ import builtins
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,32 +13,42 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._functions import dispatch, elementwise, indexing, joining, matrices, shapes
-from pyhybrid._tensor.base import HybridTensor, S
+from pyhybrid._functions.elementwise import Rule
+from pyhybrid._functions.reducing_methods import Reducible
+from pyhybrid._tensor.base import Hybrid, HybridTensor, S
 from pyhybrid.checks import InputError
 
 Method = Callable[..., Any]
-_OPERANDS = (HybridTensor, Tensor, int, float, numbers.Number, np.ndarray)
+_OPERANDS = (HybridTensor, Tensor, int, float, numbers.Number, np.ndarray, np.bool_)
 
 
-def _operator(function: Method, reflected: bool = False, additive: bool = False) -> Method:
-    def method(self: Any, other: Any) -> Any:
+def _operator(function: Method, rule: Rule, reflected: bool = False) -> Method:
+    def method(self: Hybrid, other: object) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return elementwise.combined(function, *((other, self) if reflected else (self, other)), additive=additive)
+        if reflected:
+            return elementwise.combined(function, other, self, rule=rule)
+        return elementwise.combined(function, self, other, rule=rule)
 
     return method
 
 
-def _method(function: Any) -> Method:
-    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return dispatch.call(function, (self, *arguments), keywords)
+def _method(function: Method) -> Method:
+    """Return the method for one of the functions in the table."""
+    operation = dispatch.OPERATIONS[function]
 
-    method.__name__, method.__doc__ = function.__name__, f"See `torch.{function.__name__}`."
+    def method(self: Hybrid, *arguments: object, **keywords: object) -> Any:
+        if keywords:
+            return operation(self, *arguments, **dispatch.torch_keywords(keywords))
+        return operation(self, *arguments)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"See `torch.Tensor.{function.__name__}`."
     return method
 
 
 def _cast(dtype: torch.dtype) -> Method:
-    def method(self: Any) -> Any:
+    def method(self: Hybrid) -> Hybrid:
         return self.to(dtype)
 
     method.__doc__ = f"Return the values as `{dtype}`."
@@ -49,7 +59,7 @@ def _listed(arguments: tuple[Any, ...]) -> Sequence[int]:
     return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
 
 
-class TensorLike(HybridTensor[S]):
+class TensorLike(Reducible[S]):
     """Gives sparse and masked tensors the operators, indexing and methods of `torch.Tensor`.
 
     >>> x = SparseTensor.from_dense(torch.tensor([[0.0, 2.0], [-1.0, 0.0]]))
@@ -61,8 +71,10 @@ class TensorLike(HybridTensor[S]):
     __hash__ = object.__hash__
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch.call(func, args, kwargs or {})
+    def __torch_function__(
+        cls, func: Method, types: Iterable[type], args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
+        return dispatch.call(func, types, args, kwargs or {})
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"a {type(self).__name__} does not become dense on its own; call .to_dense().numpy()")
@@ -76,12 +88,18 @@ class TensorLike(HybridTensor[S]):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Self]:
-        return (self[position] for position in range(len(self)))
+        count = len(self)
+        if self.requires_grad:
+            # Each part taken by itself would pass back a gradient as large as the whole.
+            return iter(indexing.unbind(self))
+        return (self[position] for position in range(count))
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: object) -> Any:
+        if not isinstance(other, (*_OPERANDS, Sequence)):
+            return NotImplemented
         return matrices.matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: object) -> Any:
         return matrices.matmul(other, self)
 
     def _single(self) -> Tensor:
@@ -89,20 +107,30 @@ class TensorLike(HybridTensor[S]):
             raise InputError(f"a tensor of shape {list(self.shape)} is not one number; reduce it first")
         return self.to_dense()
 
+    def _is_unknown(self) -> bool:
+        """Tell whether this is a single element that is masked out."""
+        return self._is_masked and self.numel() == 1 and not self._structure.tensor.any()
+
     def __bool__(self) -> bool:
         return builtins.bool(self._single())
 
     def __float__(self) -> float:
-        return builtins.float(self._single())
+        return builtins.float(self.item())
 
     def __int__(self) -> int:
-        return builtins.int(self._single())
+        return builtins.int(self.item())
 
     def __format__(self, specification: str) -> str:
-        return format(self.item(), specification) if specification else str(self)
+        if not specification:
+            return str(self)
+        if self._is_unknown():
+            return "--"
+        return format(self.item(), specification)
 
     def item(self) -> Any:
-        """Return the only element as a Python number."""
+        """Return the only element as a Python number. One that is masked out has none."""
+        if self._is_unknown():
+            raise InputError("this element is masked out, so it has no value; choose one with .fill_masked(value)")
         return self._single().item()
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
@@ -141,15 +169,18 @@ class TensorLike(HybridTensor[S]):
         """Return the tensor on a GPU."""
         return self.to(device)
 
-    def add(self, tarX: Any, samesparse: bool | None = None, *, alpha: Any = 1) -> Self:
-        """Add on the union of the entries, as `+` does. `samesparse=True` also checks that both have the same ones.
+    def add(self, tarX: Any, samesparse: bool | None = None, *, alpha: complex = 1) -> Self:
+        """Add on the union of the entries, as PygHO does, or add a number or plain tensor to each entry.
+
+        `samesparse=True` also checks that both tensors have the same entries.
 
         >>> SparseTensor([[0]], [1.0], (3,)).add(SparseTensor([[0, 2]], [2.0, 4.0])).to_dense()
         tensor([3., 0., 4.])
         """
         if isinstance(tarX, HybridTensor) or samesparse is not None:
             (tarX,) = self._alike([tarX], samesparse)
-        return elementwise.applied(torch.add, (self, tarX), {} if alpha == 1 else {"alpha": alpha}, True)
+        keywords = {} if alpha == 1 else {"alpha": alpha}
+        return cast(Self, elementwise.applied(torch.add, (self, tarX), keywords, Rule.UNION))
 
     def catvalue(self, tarX: Self | Iterable[Self], samesparse: bool | None = None) -> Self:
         """Join with one tensor or several along the last dense axis, on the union of the entries, with zeros.
@@ -180,39 +211,108 @@ class TensorLike(HybridTensor[S]):
                 lookup.require_equal(structure, other._structure, message)
         return [other._like(structure, other._values) for other in others] if samesparse else others
 
-    __add__, __radd__ = _operator(operator.add, False, True), _operator(operator.add, True, True)
-    __sub__, __rsub__ = _operator(operator.sub, False, True), _operator(operator.sub, True, True)
-    __or__, __ror__ = _operator(operator.or_, False, True), _operator(operator.or_, True, True)
-    __xor__, __rxor__ = _operator(operator.xor, False, True), _operator(operator.xor, True, True)
-    __and__, __rand__ = _operator(operator.and_), _operator(operator.and_, True)
-    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
-    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
-    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _operator(operator.floordiv, True)
-    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
-    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
-    __neg__, __pos__ = _method(torch.neg), _method(torch.positive)
-    __abs__, __invert__ = _method(torch.abs), _method(torch.bitwise_not)
+    __add__ = _operator(operator.add, Rule.SUM)
+    __radd__ = _operator(operator.add, Rule.SUM, reflected=True)
+    __sub__ = _operator(operator.sub, Rule.SUM)
+    __rsub__ = _operator(operator.sub, Rule.SUM, reflected=True)
+    __mul__ = _operator(operator.mul, Rule.PRODUCT)
+    __rmul__ = _operator(operator.mul, Rule.PRODUCT, reflected=True)
+    __and__ = _operator(operator.and_, Rule.PRODUCT)
+    __rand__ = _operator(operator.and_, Rule.PRODUCT, reflected=True)
+    __truediv__ = _operator(operator.truediv, Rule.QUOTIENT)
+    __rtruediv__ = _operator(operator.truediv, Rule.QUOTIENT, reflected=True)
+    __floordiv__ = _operator(operator.floordiv, Rule.QUOTIENT)
+    __rfloordiv__ = _operator(operator.floordiv, Rule.QUOTIENT, reflected=True)
+    __mod__ = _operator(operator.mod, Rule.GENERAL)
+    __rmod__ = _operator(operator.mod, Rule.GENERAL, reflected=True)
+    __pow__ = _operator(operator.pow, Rule.GENERAL)
+    __rpow__ = _operator(operator.pow, Rule.GENERAL, reflected=True)
+    __or__ = _operator(operator.or_, Rule.GENERAL)
+    __ror__ = _operator(operator.or_, Rule.GENERAL, reflected=True)
+    __xor__ = _operator(operator.xor, Rule.GENERAL)
+    __rxor__ = _operator(operator.xor, Rule.GENERAL, reflected=True)
+    __eq__ = _operator(operator.eq, Rule.GENERAL)
+    __ne__ = _operator(operator.ne, Rule.GENERAL)
+    __lt__ = _operator(operator.lt, Rule.GENERAL)
+    __le__ = _operator(operator.le, Rule.GENERAL)
+    __gt__ = _operator(operator.gt, Rule.GENERAL)
+    __ge__ = _operator(operator.ge, Rule.GENERAL)
+    __neg__ = _method(torch.neg)
+    __pos__ = _method(torch.positive)
+    __abs__ = _method(torch.abs)
+    __invert__ = _method(torch.bitwise_not)
 
-    sub, mul, div, pow = _method(torch.sub), _method(torch.mul), _method(torch.div), _method(torch.pow)
-    abs, neg, sign, clone = _method(torch.abs), _method(torch.neg), _method(torch.sign), _method(torch.clone)
-    exp, expm1, log, log1p = _method(torch.exp), _method(torch.expm1), _method(torch.log), _method(torch.log1p)
-    sqrt, rsqrt, square = _method(torch.sqrt), _method(torch.rsqrt), _method(torch.square)
-    sin, cos, tanh, sigmoid = _method(torch.sin), _method(torch.cos), _method(torch.tanh), _method(torch.sigmoid)
-    floor, ceil, round, relu = _method(torch.floor), _method(torch.ceil), _method(torch.round), _method(torch.relu)
-    clamp, clamp_min, clamp_max = _method(torch.clamp), _method(torch.clamp_min), _method(torch.clamp_max)
-    isnan, isinf, isfinite = _method(torch.isnan), _method(torch.isinf), _method(torch.isfinite)
-    reciprocal, conj, nan_to_num = _method(torch.reciprocal), _method(torch.conj), _method(torch.nan_to_num)
-    maximum, minimum, masked_fill = _method(torch.maximum), _method(torch.minimum), _method(torch.masked_fill)
-    amax, amin, argmax, argmin = _method(torch.amax), _method(torch.amin), _method(torch.argmax), _method(torch.argmin)
-    prod, var, std, logsumexp = _method(torch.prod), _method(torch.var), _method(torch.std), _method(torch.logsumexp)
-    any, all, matmul = _method(torch.any), _method(torch.all), _method(torch.matmul)
-    softmax, log_softmax = _method(torch.softmax), _method(torch.log_softmax)
-    flatten, unflatten, t = _method(torch.flatten), _method(torch.unflatten), _method(torch.t)
-    transpose, movedim = _method(torch.transpose), _method(torch.movedim)
-    squeeze, unsqueeze, unbind = _method(torch.squeeze), _method(torch.unsqueeze), _method(torch.unbind)
-    select, index_select = _method(torch.select), _method(torch.index_select)
-    double, float, half = _cast(torch.float64), _cast(torch.float32), _cast(torch.float16)
-    bfloat16, long, int, bool = _cast(torch.bfloat16), _cast(torch.int64), _cast(torch.int32), _cast(torch.bool)
+    sub = _method(torch.sub)
+    mul = _method(torch.mul)
+    div = _method(torch.div)
+    pow = _method(torch.pow)
+    maximum = _method(torch.maximum)
+    minimum = _method(torch.minimum)
+    masked_fill = _method(torch.masked_fill)
+    where = _method(Tensor.where)
+    clamp = _method(torch.clamp)
+    clamp_min = _method(torch.clamp_min)
+    clamp_max = _method(torch.clamp_max)
+
+    abs = _method(torch.abs)
+    neg = _method(torch.neg)
+    sign = _method(torch.sign)
+    clone = _method(torch.clone)
+    conj = _method(torch.conj)
+    exp = _method(torch.exp)
+    expm1 = _method(torch.expm1)
+    log = _method(torch.log)
+    log1p = _method(torch.log1p)
+    sqrt = _method(torch.sqrt)
+    rsqrt = _method(torch.rsqrt)
+    square = _method(torch.square)
+    reciprocal = _method(torch.reciprocal)
+    sin = _method(torch.sin)
+    cos = _method(torch.cos)
+    tanh = _method(torch.tanh)
+    sigmoid = _method(torch.sigmoid)
+    relu = _method(torch.relu)
+    floor = _method(torch.floor)
+    ceil = _method(torch.ceil)
+    round = _method(torch.round)
+    isnan = _method(torch.isnan)
+    isinf = _method(torch.isinf)
+    isfinite = _method(torch.isfinite)
+    nan_to_num = _method(torch.nan_to_num)
+
+    amax = _method(torch.amax)
+    amin = _method(torch.amin)
+    argmax = _method(torch.argmax)
+    argmin = _method(torch.argmin)
+    prod = _method(torch.prod)
+    any = _method(torch.any)
+    all = _method(torch.all)
+    var = _method(torch.var)
+    std = _method(torch.std)
+    logsumexp = _method(torch.logsumexp)
+    softmax = _method(torch.softmax)
+    log_softmax = _method(torch.log_softmax)
+
+    matmul = _method(torch.matmul)
+    mm = _method(torch.mm)
+    bmm = _method(torch.bmm)
+    mv = _method(torch.mv)
+
+    flatten = _method(torch.flatten)
+    unflatten = _method(torch.unflatten)
+    t = _method(torch.t)
+    transpose = _method(torch.transpose)
+    movedim = _method(torch.movedim)
+    squeeze = _method(torch.squeeze)
+    unsqueeze = _method(torch.unsqueeze)
+    unbind = _method(torch.unbind)
+    select = _method(torch.select)
+    index_select = _method(torch.index_select)
+
+    double = _cast(torch.float64)
+    float = _cast(torch.float32)
+    half = _cast(torch.float16)
+    bfloat16 = _cast(torch.bfloat16)
+    long = _cast(torch.int64)
+    int = _cast(torch.int32)
+    bool = _cast(torch.bool)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, counts, is_integral
 from pyhybrid._engine.autograd import wants_gradient
@@ -14,10 +15,10 @@ from pyhybrid._engine.broadcast import spread, trimmed
 from pyhybrid._functions import elementwise, fills, indexing, shapes
 from pyhybrid._kernels.walk import accumulator
 from pyhybrid._planning.equations import letters
-from pyhybrid._planning.structures import Full, Mask
+from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import under_transform
-from pyhybrid._tensor.base import HybridTensor
+from pyhybrid._tensor.base import Hybrid
 
 _DENSE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.sum,
@@ -30,32 +31,65 @@ _DENSE: dict[str, Callable[..., Tensor]] = {
 
 
 def reduced(
-    tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], keepdim: bool, sparse: bool = False
+    tensor: Hybrid,
+    reduction: str,
+    dims: tuple[int, ...],
+    keepdim: bool,
+    sparse: bool = False,
+    empty: complex | None = None,
 ) -> Any:
-    """Reduce over distinct dims, counted from the front.
+    """Reduce over distinct dims, counted from the front. A group without entries is `empty`, if that is given.
 
     A sparse tensor gives a plain one, unless `sparse` is set or only dense dims are reduced.
     """
-    sparse = sparse or (len(dims) > 0 and min(dims) >= len(tensor._structure.shape))
-    if tensor._fill is None:
-        return _of_entries(tensor, reduction, dims, keepdim, sparse)
+    sparse = sparse or (len(dims) > 0 and min(dims) >= tensor._structural_dim)
+    if empty is not None:
+        empty = checks.storable(empty, _dtype(tensor.dtype, reduction), "empty")
+    if not tensor._has_fill:
+        return _of_entries(tensor, reduction, dims, keepdim, sparse, empty)
+    if not math.prod([tensor.shape[dim] for dim in dims]):
+        # Every group is empty, even of absent entries.
+        if empty is None:
+            empty = int(reduction == "mul")
+        return _of_entries(tensor._unfilled(), reduction, dims, keepdim, sparse, empty)
+
     result = _with_fill(tensor, reduction, dims, sparse)
-    return result if keepdim else shapes.squeeze(result, dims) if sparse else result.squeeze(dims)
+    if keepdim:
+        return result
+    return shapes.squeeze(result, dims) if sparse else result.squeeze(dims)
 
 
-def _of_entries(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> Any:
-    count = len(tensor._structure.shape)
-    structure, values = tensor._structure, tensor._values
-    if dims and max(dims) >= count:
+def _of_entries(
+    tensor: Hybrid, reduction: str, dims: tuple[int, ...], keepdim: bool, sparse: bool, empty: complex | None = None
+) -> Any:
+    structure = tensor._structure
+    count = len(structure.shape)
+    over_dense_dims = len(dims) > 0 and max(dims) >= count
+    values: Tensor | None
+    if over_dense_dims:
         structure, values = _over_dense_dims(tensor, reduction, dims, keepdim)
+    else:
+        values = tensor._values
     key = (count, dims, keepdim, sparse)
     target, plan, labels, out = lookup.remembered(structure, key, lambda: _route(structure, *key))
-    result = aggregate(plan, values, None, reduction, True)
-    if values is not tensor._values:
-        result = result.to(_dtype(tensor.dtype, reduction))
+    reductions = aggregate(plan, values, None, reduction, True)
+    if over_dense_dims:
+        reductions = reductions.to(_dtype(tensor.dtype, reduction))
+
+    if empty is not None and not isinstance(target, Pattern):
+        reductions = reductions.masked_fill(spread(counts(plan) == 0, reductions.ndim), empty)
+        if target is not None:
+            target = _all_valid(target)
     if target is None:
-        return result
-    return tensor._result(target, result, reduction != "mul")._following(tensor, labels, out)
+        return reductions
+    result = tensor._result(target, reductions, reduction != "mul")._following(tensor, labels, out)
+    if empty is not None and isinstance(target, Pattern):
+        return result._filled_with(empty)
+    return result
+
+
+def _all_valid(mask: Mask) -> Mask:
+    return lookup.remembered(mask, "all valid", lambda: Mask.around(torch.ones_like(mask.tensor)))
 
 
 def _route(structure: Any, count: int, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> tuple[Any, Any, str, str]:
@@ -84,9 +118,7 @@ def _widened(values: Tensor, reduction: str) -> Tensor:
     return values.to(accumulator(values.dtype)) if reduction in ("sum", "mean", "mul") else values
 
 
-def _over_dense_dims(
-    tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], keepdim: bool
-) -> tuple[Any, Tensor]:
+def _over_dense_dims(tensor: Hybrid, reduction: str, dims: tuple[int, ...], keepdim: bool) -> tuple[Any, Tensor]:
     """Reduce the dense dims among `dims`, or else make them the last structural ones."""
     structure, shape = tensor._structure, tensor.denseshape
     count, rows = len(structure.shape), len(structure.rows)
@@ -102,13 +134,10 @@ def _over_dense_dims(
     return structure, _DENSE[reduction](_widened(values, reduction), rows)
 
 
-def _with_fill(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...], sparse: bool) -> Any:
+def _with_fill(tensor: Hybrid, reduction: str, dims: tuple[int, ...], sparse: bool) -> Any:
     """Reduce the stored entries and the absent ones together, and keep the dims."""
     pattern, shape, dtype = tensor._structure, tensor.shape, _dtype(tensor.dtype, reduction)
     count, bare = len(pattern.shape), tensor._unfilled()
-    if not math.prod([shape[dim] for dim in dims]):
-        result = _of_entries(bare, reduction, dims, True, sparse)
-        return result._filled_with(int(reduction == "mul")) if sparse else result
     if not dims or min(dims) >= count or (reduction == "sum" and not isinstance(tensor._fill, Tensor)):
         result = _of_entries(bare, reduction, dims, True, sparse or not dims)
         if isinstance(result, Tensor):
@@ -122,7 +151,7 @@ def _with_fill(tensor: HybridTensor[Any], reduction: str, dims: tuple[int, ...],
         return first if sparse else first.to_dense()
 
     size = math.prod([1 if dim in dims else length for dim, length in enumerate(shape)]) * 8
-    memory.require(size, tensor.device, "the result", "reduce the stored entries alone, after .with_fill(None)")
+    memory.require(size, tensor.device, "the result", "reduce over more dims, or a slice at a time")
     bare = bare._like(pattern, _widened(tensor._stored(), reduction))
     fill = _widened(fills.dense_fill(tensor), reduction)
     result = _total(bare, fill, dims, reduction).to(dtype)
@@ -142,7 +171,7 @@ def _over(values: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
     return values
 
 
-def _total(bare: HybridTensor[Any], fill: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
+def _total(bare: Hybrid, fill: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
     """Combine the stored entries with the fill value of each cell, weighted by the cell's absent entries."""
     pattern, shape = bare._structure, bare.shape
     count, volume = len(pattern.shape), math.prod([shape[dim] for dim in dims])

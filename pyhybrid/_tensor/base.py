@@ -38,6 +38,36 @@ class HybridTensor(Described, Generic[S]):
         super().__init_subclass__(**options)
         containers.register(cls)
 
+    @property
+    def _is_masked(self) -> bool:
+        return isinstance(self._structure, Mask)
+
+    @property
+    def _structural_dim(self) -> int:
+        """The number of sparse or masked dims."""
+        return len(self._structure.shape)
+
+    @property
+    def _has_fill(self) -> bool:
+        """Whether the absent entries stand for a value, rather than being skipped."""
+        return self._fill is not None
+
+    @property
+    def _has_zero_fill(self) -> bool:
+        """Whether they are known to be zeros that have no derivative, so that sums may skip them."""
+        return isinstance(self._fill, int)
+
+    @property
+    def _has_fill_tensor(self) -> bool:
+        """Whether they may be anything else."""
+        return isinstance(self._fill, Tensor)
+
+    def _overwritten(self, result: Self) -> Self:
+        """Take on the contents of a result computed from this tensor, as `inplace=True` asks."""
+        self._values = result._values
+        self._fill = result._fill
+        return self
+
     def _like(self, structure: S, values: Tensor | None) -> Self:
         """Return a tensor of this class with other contents, which are known to fit each other."""
         other = self._copy()
@@ -118,7 +148,7 @@ class HybridTensor(Described, Generic[S]):
     def _factors(self, user: str = "a product") -> Tensor | None:
         """Return the values for something that passes over the absent entries, as it may if they are zeros."""
         if isinstance(self._fill, Tensor):
-            message = f"{user} needs a fill value of 0 or None; call .to_dense(), or drop it with .with_fill(None)"
+            message = f"{user} needs a fill value of 0 or None; compute with .to_dense() instead"
             if has_derivative(self._fill):
                 raise InputError(f"this fill value has a derivative, but {message}")
             if tracing():
@@ -338,11 +368,6 @@ class HybridTensor(Described, Generic[S]):
 
         return self._moved(structure, values, move)
 
-    def _reduced_dims(self, dims: Dims, dim: Dims) -> tuple[int, ...]:
-        """Return the dims that a method reduces: by default, the structural ones."""
-        chosen = checks.either(dims, dim)
-        return tuple(range(len(self._structure.shape))) if chosen is None else checks.dims(chosen, self.ndim, "dims")
-
     def _diagonal_labels(self, dims: Dims) -> tuple[str, str]:
         """Return the labels of this tensor and of its diagonal over `dims`."""
         count = len(self._structure.shape)
@@ -352,6 +377,10 @@ class HybridTensor(Described, Generic[S]):
         labels = letters(count)
         source = "".join([labels[chosen[0]] if dim in chosen else label for dim, label in enumerate(labels)])
         return source, without(labels, chosen[1:])
+
+
+#: A sparse or a masked tensor.
+Hybrid = HybridTensor[Any]
 
 
 def leading(tensors: Sequence[H]) -> H:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._planning.structures import Pattern
+from pyhybrid._engine.broadcast import spread
+from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 
@@ -102,6 +103,21 @@ def of_torch_masked(masked: Any, masked_dim: int | None) -> tuple[Tensor, Tensor
     if (rows.any(-1) & ~rows.all(-1)).any():
         raise InputError(f"masked_dim is {masked_dim}, but the mask varies along the dims after those")
     return data, rows.all(-1)
+
+
+def of_masked_array(array: np.ma.MaskedArray | Tensor, mask: object) -> tuple[Tensor, Tensor]:
+    """Return the data of a `numpy.ma` or `torch.masked` array, and where both its own mask and `mask` are valid."""
+    if isinstance(array, Tensor):
+        data, valid = of_torch_masked(array, None)
+    else:
+        data = checks.tensor(np.asarray(array.data), "data")
+        valid = checks.tensor(np.asarray(~np.ma.getmaskarray(array)), "the mask of data").to(data.device)
+    if mask is None:
+        return data, valid
+    given = Mask.of(mask, "mask")
+    if data.shape[: len(given.shape)] != given.shape:
+        raise InputError(f"data has shape {list(data.shape)}; it must start with {list(given.shape)}, the mask's shape")
+    return data, valid & spread(given.tensor.to(valid.device), valid.ndim)
 
 
 def padded_batch(tensors: Sequence[Any], masked_dim: int | None) -> tuple[Tensor, Tensor]:
