@@ -7,6 +7,7 @@ import torch
 from pyhybrid import backend, data, nn  # noqa: F401
 from pyhybrid._engine import operators  # noqa: F401  (registers them with torch)
 from pyhybrid._kernels.choice import active_kernels, use_kernels
+from pyhybrid._runtime.cache import clear_caches
 from pyhybrid.backend.hashing import decodehash, decodehash_tight, indicehash, indicehash_tight
 from pyhybrid.backend.products import (
     batched_tensordot,
@@ -49,6 +50,7 @@ __all__ = [
     "active_kernels",
     "batched_tensordot",
     "broadcast_denseshape",
+    "clear_caches",
     "coalesce",
     "contract",
     "decodehash",

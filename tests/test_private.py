@@ -124,3 +124,16 @@ def test_constant_when_traced():
 
     compiled = torch.compile(lambda x: x * untraceable(), fullgraph=True, backend="eager")
     assert compiled(torch.ones(())) == untraceable()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("view", [lambda copy: copy, lambda copy: copy.data, lambda copy: copy.numpy()])
+def test_lazy_clones(view):
+    original = torch.arange(4)
+    copy = private.lazy_clone(original)
+    assert (copy + 1).tolist() == [1, 2, 3, 4]
+    assert private.shares_lazily(copy, original)
+    assert not private.shares_lazily(copy, private.lazy_clone(torch.arange(4)))
+    view(copy)[:] = 0
+    assert not private.shares_lazily(copy, original)
+    assert original.tolist() == [0, 1, 2, 3]

@@ -17,7 +17,7 @@ from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.plan import Plan, Shape
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern, Structure
 from pyhybrid._runtime import private
-from pyhybrid._runtime.cache import once
+from pyhybrid._runtime.cache import Cache
 from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced
 from pyhybrid.checks import InputError, same_device
 
@@ -27,8 +27,8 @@ F = TypeVar("F", bound=Callable[..., Pattern])
 
 _DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
 _GENERATIONS = 8
-#: Recent plans of small plain tensors.
-_PLAIN: dict[Hashable, Any] = {}
+#: The plans of small plain tensors, which have no structure to die with.
+_PLAIN = Cache()
 
 
 def derivation(function: F) -> F:
@@ -84,9 +84,7 @@ def _cached(key: Hashable, structures: Sequence[AnyStructure | None], build: Cal
     if objects:
         return objects[0].cache.get(tuple(parts), build, *objects[1:], keep=lambda value: _is_young(value, objects))
     small = math.prod([math.prod(one.shape) for one in structures if one is not None]) <= 4096
-    if len(_PLAIN) > 64:
-        _PLAIN.clear()
-    return once(_PLAIN, tuple(parts), build) if small else outside_modes(build)
+    return _PLAIN.get(tuple(parts), build) if small else outside_modes(build)
 
 
 def _is_young(value: Any, parents: Sequence[Structure]) -> bool:

@@ -53,8 +53,10 @@ class Kernels(NamedTuple):
 
 requested: ContextVar[str | None] = ContextVar("pyhybrid_kernels", default=None)
 
-# `os.environ.get` takes a microsecond to miss, which is a tenth of a small call.
-_ENVIRONMENT, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("PYHYBRID_KERNELS")
+_VARIABLE = "PYHYBRID_KERNELS"
+# `os.environ.get` takes a microsecond to miss, which is a tenth of a small call, so the dict behind it is asked
+# first. A mock of `os.environ` has none.
+_RAW_VARIABLE = _VARIABLE if os.name == "nt" else os.fsencode(_VARIABLE)
 
 
 @contextlib.contextmanager
@@ -87,7 +89,15 @@ def active_kernels(device: torch.device | str = "cpu") -> str:
 
 def kernels_for(device: torch.device) -> Kernels:
     """Return the requested back end if it serves `device`, and otherwise the best that does."""
-    return _load(requested.get() or (_VARIABLE in _ENVIRONMENT and os.environ["PYHYBRID_KERNELS"]) or "auto", device)
+    return _load(requested.get() or _from_environment() or "auto", device)
+
+
+def _from_environment() -> str | None:
+    raw = getattr(os.environ, "_data", None)
+    if type(raw) is dict and _RAW_VARIABLE not in raw:
+        return None
+    name = os.environ.get(_VARIABLE)
+    return name if isinstance(name, str) else None
 
 
 def _checked(name: str, source: str) -> str:
@@ -109,7 +119,7 @@ def _checked(name: str, source: str) -> str:
 
 @functools.cache
 def _load(request: str, device: torch.device) -> Kernels:
-    request = _checked(request, "PYHYBRID_KERNELS")
+    request = _checked(request, _VARIABLE)
     if request == "triton" and _import("triton").knobs.runtime.interpret:
         return _loaded(request)  # Triton's interpreter takes CPU tensors.
     return _best(sorted(BACKENDS, key=lambda name: name != request), device)

@@ -38,10 +38,20 @@ class Runs(NamedTuple):
     groups: Groups
 
 
-def require_terms(count: int, device: torch.device, remedy: str, exact: bool = True) -> None:
-    """Refuse a list of terms that cannot be built, at three int64 a term."""
-    what = f"the product's {'' if exact else 'first '}{count:,} terms"
-    memory.require(24 * count, device, what, remedy)
+class Cost(NamedTuple):
+    """The peak memory for each term of some list, and what to tell someone whose list cannot fit.
+
+    The sizes are measured as resident memory; `tests/test_estimates.py` keeps them honest.
+    """
+
+    nbytes: int
+    remedy: str = "work on fewer entries at a time"
 
 
-FEWER_TERMS = "use a sparser target for onto=, or split the batch"
+def require_terms(count: int, device: torch.device, cost: Cost, exact: bool = True) -> None:
+    """Refuse a list of terms that cannot be built. Unless `exact`, more than `count` are to come."""
+    what = f"{'' if exact else 'the first '}{count:,} pairs of matching entries"
+    memory.require(cost.nbytes * count, device, what, cost.remedy)
+
+
+FEWER_TERMS = "ask for fewer entries of the result, or split the batch"

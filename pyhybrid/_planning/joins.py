@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 from pyhybrid._kernels import kernels_for
-from pyhybrid._kernels.tables import Groups, require_terms
+from pyhybrid._kernels.tables import Cost, Groups, require_terms
 from pyhybrid._kernels.torch.index import expand
 from pyhybrid._kernels.walk import index_dtype
 from pyhybrid._planning import keys
 
 Sizes = Mapping[str, int]
+
+#: Listing matches, and making a plan of them.
+LISTING = Cost(40)
+
+
+def cost_with_new_pattern(dims: int) -> Cost:
+    """Return the cost of listing matches and sorting them into the entries of a result of `dims` sparse dims."""
+    return Cost(44 + 16 * dims, f"{LISTING.remedy}, or compute a product with contract, and choose entries with onto=")
 
 
 class Table(NamedTuple):
@@ -33,8 +41,11 @@ def _keys(labels: str, sizes: Sizes, *tables: Table) -> tuple[list[Tensor], int]
     return keys.encode(columns, [sizes[label] for label in labels], counts, tables[0].device)
 
 
-def pairs(first: Table, second: Table, sizes: Sizes) -> tuple[Tensor, Tensor]:
-    """Return the positions of all matching entries, ordered by the first's and then by the second's."""
+def pairs(first: Table, second: Table, sizes: Sizes, cost: Cost = LISTING) -> tuple[Tensor, Tensor]:
+    """Return the positions of all matching entries, ordered by the first's and then by the second's.
+
+    `cost` includes what the caller goes on to do with them.
+    """
     if not first.entries or not second.entries:
         nothing = keys.positions(0, first.device)
         return nothing, nothing
@@ -53,7 +64,7 @@ def pairs(first: Table, second: Table, sizes: Sizes) -> tuple[Tensor, Tensor]:
         groups = groups._replace(pointers=torch.cat([groups.pointers, groups.pointers[-1:]]))
         queries = queries.masked_fill_(queries < 0, len(runs.distinct))
     counts = groups.pointers.diff().index_select(0, queries).long()
-    require_terms(int(counts.sum()), first.device, "give the entries that you need with onto= (tar_ind= in spspmm)")
+    require_terms(int(counts.sum()), first.device, cost)
     owners, slots = expand(groups.pointers.index_select(0, queries), counts)
     return owners, groups.first.index_select(0, slots)
 
@@ -101,7 +112,7 @@ def _triples_with_own_labels(
     owners, found = triples(target, operands[0], operands[1], sizes)
     merged = found.second if side else found.first
     counts = runs.groups.pointers.diff()[merged].long()
-    require_terms(int(counts.sum()), table.device, "reduce the dims that only one operand has first")
+    require_terms(int(counts.sum()), table.device, LISTING)
     terms, slots = expand(runs.groups.pointers[merged], counts)
     columns = [found.first[terms], found.second[terms]]
     columns[side] = runs.groups.first[slots]

@@ -106,5 +106,5 @@ def reordered(columns: Sequence[Tensor], rows: Tensor) -> Tensor:
     """Return the given rows of at least one column, as `[columns, rows]`."""
     coordinates = memory.empty((len(columns), rows.shape[0]), torch.int64, rows.device)
     for column, target in zip(columns, coordinates, strict=True):
-        kernels_for(rows.device).keys.take(column.contiguous(), rows, target)
+        kernels_for(rows.device).keys.take(column, rows, target)
     return coordinates

@@ -98,7 +98,8 @@ class _Terms:
         if len({(id(structures[role]), roles[role]) for role in self._tables}) == 1:
             found = [None] * len(tables)
         elif len(tables) == 2:
-            found = [*joins.pairs(tables[0], tables[1], sizes)]
+            cost = joins.cost_with_new_pattern(len(roles[OUT])) if structures[OUT] is None else joins.LISTING
+            found = [*joins.pairs(tables[0], tables[1], sizes, cost)]
         elif len(tables) == 3:
             owners, self.by_output = joins.triples(tables[0], tables[1], tables[2], sizes)
             found = [owners, self.by_output.first, self.by_output.second]

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from pyhybrid._kernels import kernels_for
-from pyhybrid._kernels.tables import require_terms
+from pyhybrid._kernels.tables import Cost, require_terms
 from pyhybrid._planning import joins, keys
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.cache import Cache
 
 Shape = tuple[int, ...]
+
+_FEWER = "index fewer positions"
 
 
 def sliced(coordinates: Tensor, shape: Shape, items: Sequence[int | slice]) -> tuple[Tensor, Shape, Tensor | slice]:
@@ -41,7 +43,7 @@ def taken(
     """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the same as `sliced`."""
     device, wanted = coordinates.device, tuple(indices[0].shape)
     count, others = math.prod(wanted), [dim for dim in range(len(shape)) if dim not in dims]
-    memory.require(8 * count, device, "the index", "index fewer positions")
+    memory.require(40 * count, device, "the index", _FEWER)
     sizes = [shape[dim] for dim in others]
     result = (*sizes[:place], *wanted, *sizes[place:])
     if list(dims) == [0]:
@@ -54,13 +56,14 @@ def taken(
         else:
             starts, stops = (torch.searchsorted(coordinates[0], queries, right=right) for right in (False, True))
         counts = stops.sub_(starts)
-        require_terms(int(counts.sum()), device, "index fewer positions")
+        require_terms(int(counts.sum()), device, Cost(8 + 12 * len(result), _FEWER))
         picked, rows = kernels_for(device).keys.ranges(coordinates, starts, counts)
         return picked if len(wanted) == 1 else torch.cat([keys.decode(picked[0], wanted), picked[1:]]), result, rows
     labels = [chr(dim) for dim in dims]
     asked = joins.Table({label: index.flatten() for label, index in zip(labels, indices, strict=True)}, count, device)
     stored = joins.Table({chr(dim): coordinates[dim] for dim in dims}, coordinates.shape[1], device)
-    found, rows = joins.pairs(asked, stored, {chr(dim): shape[dim] for dim in dims})
+    cost = Cost(16 + 16 * len(result), _FEWER)
+    found, rows = joins.pairs(asked, stored, {chr(dim): shape[dim] for dim in dims}, cost)
     if place:
         order = keys.order([coordinates[dim].index_select(0, rows) for dim in range(place)], shape[:place])
         found, rows = found.index_select(0, order), rows.index_select(0, order)

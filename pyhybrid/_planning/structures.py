@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyhybrid import checks
 from pyhybrid._kernels import kernels_for
@@ -26,8 +27,9 @@ class Structure:
         #: The length of `rows`.
         self.row_dims = len(shape) if isinstance(self, Mask) else 1
         self._cache: cache.Cache | None = None
-        self._shown: tuple[Tensor, int | None] | None = None
-        if not tracing() and _origin(tensor) is None:
+        #: The copy that users' copies share on the CPU. Sharing `tensor` itself would move it under the kernels.
+        self._spare: Tensor | None = None
+        if not tracing():
             _OWNERS[id(tensor)] = self
 
     @property
@@ -48,15 +50,21 @@ class Structure:
         return self._cache
 
     def public_copy(self) -> Tensor:
-        """Return a copy of `tensor` for users. One that they wrote to is replaced."""
+        """Return a copy of `tensor` for users. On the CPU it costs nothing until they write to it."""
         if tracing():
             return self.tensor.clone()
-        shown = self._shown
-        if shown is None or private.write_count(shown[0]) != shown[1]:
-            copy = outside_modes(self.tensor.clone)
-            shown = self._shown = copy, private.write_count(copy)
-            _OWNERS[id(copy)] = self
-        return shown[0]
+        return outside_modes(self._public_copy)
+
+    def _public_copy(self) -> Tensor:
+        if self.tensor.is_cpu:
+            if self._spare is None:
+                # Made shareable before any other thread can see it.
+                self._spare = private.lazy_clone(self.tensor.clone())
+            copy = private.lazy_clone(self._spare)
+        else:
+            copy = self.tensor.clone()
+        _PUBLIC[copy] = _Provenance(weakref.ref(self), private.write_count(copy))
+        return copy
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
         """Return the same entries on `device`."""
@@ -80,7 +88,7 @@ class Structure:
     def copy_for_graph(self) -> Tensor:
         """Return a copy of `tensor` for a compiled graph to own, which `restored` will recognise."""
         copy = self.tensor.clone()
-        _LENT.get(None, lambda: self, copy)
+        _LENT[copy] = self
         return copy
 
     @classmethod
@@ -89,7 +97,7 @@ class Structure:
         owner = _OWNERS.get(id(tensor))
         if isinstance(owner, cls) and owner.tensor is tensor and owner.shape == shape:
             return owner
-        lender = _LENT.find(None, tensor)
+        lender = _LENT.get(tensor)
         if isinstance(lender, cls) and lender.shape == shape and cache.unchanged(tensor, lender.tensor, None):
             return lender
         structure = cache.from_tensor(tensor, (cls, shape), lambda copy: cls.checked(copy, shape, "indices"), False)
@@ -103,18 +111,32 @@ class Structure:
         raise NotImplementedError
 
 
-#: The structure that each private or shown tensor belongs to, by the tensor's id.
+class _Provenance(NamedTuple):
+    """The structure that a public copy was made from, and the copy's count of writes at that time."""
+
+    structure: weakref.ref[Structure]
+    version: int
+
+
+#: The structure that each private tensor belongs to, by the tensor's id. Check that it has that very tensor.
 _OWNERS: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
-_LENT = cache.Cache()
+#: The structure behind each copy that a compiled graph owns.
+_LENT = WeakIdKeyDictionary()
+#: The provenance of each copy that a user got.
+_PUBLIC = WeakIdKeyDictionary()
 
 
 def _origin(tensor: Tensor) -> Structure | None:
     """Return the structure that handed out `tensor`, if it still has the same contents."""
-    structure = _OWNERS.get(id(tensor))
-    shown = structure and structure._shown
-    if structure and shown and shown[0] is tensor and cache.unchanged(tensor, structure.tensor, shown[1]):
-        return structure
-    return None
+    provenance = _PUBLIC.get(tensor)
+    structure = provenance and provenance.structure()
+    if structure is None:
+        return None
+    spare = structure._spare
+    if spare is not None and private.shares_lazily(tensor, spare):
+        alike = tensor.shape == spare.shape and tensor.stride() == spare.stride() and tensor.dtype is spare.dtype
+        return structure if alike else None
+    return structure if cache.unchanged(tensor, structure.tensor, provenance.version) else None
 
 
 class Pattern(Structure):
@@ -143,9 +165,12 @@ class Pattern(Structure):
         if tracing():
             return untraced(cls.of, indices, shape, argument)
         origin = _origin(indices)
-        if isinstance(origin, Pattern) and origin.shape == shape:
+        if not isinstance(origin, Pattern):
+            return cache.from_tensor(indices, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
+        if origin.shape == shape:
             return origin
-        return cache.from_tensor(indices, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
+        resized = origin.cache.get(("resized", shape), lambda: cls.checked(origin.tensor.detach(), shape, argument))
+        return origin if resized.shape == origin.shape else resized
 
     @classmethod
     def checked(cls, tensor: Tensor, shape: Shape | None, argument: str) -> "Pattern":

@@ -1,23 +1,42 @@
-"""Caches whose entries die with the objects they describe, by reference counting alone."""
+"""The three ways to compute something once, and the budget that bounds what they keep.
 
+- `memoized`: a pure function of small, hashable arguments.
+- `Cache.get`: a value that describes some objects, and dies with them by reference counting alone.
+  `from_tensor` is the same for a user's tensor, which may also be written to.
+- `once`: a part of such a value that is built later, such as a plan's walk.
+"""
+
+import collections
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from pyhybrid._runtime import private
+from pyhybrid._runtime.footprint import Footprint, Unmeasured
 from pyhybrid._runtime.modes import outside_modes, tracing, untraced, unwrapped
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+#: The bytes that the caches may keep, whatever the size of the inputs.
+BUDGET = 64 << 20
+#: Beyond that, there is room for this many times the largest plan: a model needs about ten for each graph.
+_PLANS_OF_A_MODEL = 16
+#: A loop over more index tensors than this goes through a data set, and is not one model's step.
+_TENSORS_OF_A_MODEL = 16
+
 
 def once(known: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
-    """Return `known[key]`, building it on first need."""
-    return known[key] if key in known else known.setdefault(key, outside_modes(build))
+    """Return `known[key]`, building it on first need. If a cached value holds `known`, it is charged for the growth."""
+    if key in known:
+        return known[key]
+    value = known.setdefault(key, outside_modes(build))
+    outside_modes(_LEDGER.charge_holder, known, value)
+    return value
 
 
 def memoized(function: F) -> F:
@@ -31,16 +50,41 @@ def memoized(function: F) -> F:
     return call  # type: ignore[return-value]
 
 
-class Cache:
-    """A mapping whose keys may name partner objects. An entry goes when one of its partners does.
+class _Entry:
+    """A cached value, and what the ledger knows of it."""
 
-    A value must not refer to its partners or to the cache's owner, or they would never be freed.
+    __slots__ = ("__weakref__", "footprint", "last_use", "on_trial", "partners", "value")
+
+    def __init__(self, value: Any, partners: list[weakref.ref[Any]]) -> None:
+        self.value = value
+        self.partners = partners
+        self.footprint = Footprint()
+        self.last_use = _LEDGER.clock
+        #: Whether it hangs on a user's tensor that has not yet been seen to come back.
+        self.on_trial = False
+
+    def is_current(self) -> bool:
+        """Tell whether all partners live, so that the ids in the key are still theirs.
+
+        Their callbacks alone don't ensure that: Python swallows an interrupt that arrives in one.
+        """
+        for partner in self.partners:  # noqa: SIM110  (`all` would triple the cost of a hit)
+            if partner() is None:
+                return False
+        return True
+
+
+class Cache(Unmeasured):
+    """A mapping whose keys may name partner objects. An entry goes when one of its partners does, or to save memory.
+
+    A value must not refer to its partners or to the cache's owner, or only the budget would free them.
     """
 
     __slots__ = ("__weakref__", "entries")
 
     def __init__(self) -> None:
-        self.entries: dict[Hashable, tuple[Any, list[weakref.ref[Any]]]] = {}
+        self.entries: dict[Hashable, _Entry] = {}
+        _LEDGER.caches[id(self)] = self
 
     def get(
         self, key: Hashable, build: Callable[[], T], *partners: object, keep: Callable[[T], bool] | None = None
@@ -48,23 +92,31 @@ class Cache:
         """Return the value for `key` and these very partners, building it on first need. `keep` may decline it."""
         if torch.compiler.is_dynamo_compiling():
             return untraced(functools.partial(self.get, keep=keep), key, build, *partners)
-        key = (key, *map(id, partners)) if partners else (key,)
-        entry = self.entries.get(key)
-        if entry is None:
-            value = outside_modes(build)
-            if keep is not None and not keep(value):
-                return value
-            entry = self.entries.setdefault(key, (value, self.watch(key, *partners)))
-        return entry[0]
+        entry = self.find(key, partners)
+        if entry is not None:
+            return entry.value
+        value = outside_modes(build)
+        if keep is not None and not keep(value):
+            return value
+        # Another thread may have been faster, and both should go on with the same object.
+        return (self.find(key, partners) or self.store(key, partners, value)).value
 
-    def find(self, key: Hashable, *partners: object) -> Any:
-        """Return the value for `key` and these very partners, or None."""
-        return self.entries.get((key, *map(id, partners)), (None,))[0]
+    def find(self, key: Hashable, partners: tuple[object, ...]) -> _Entry | None:
+        """Return the entry for `key` and these very partners, if there is one, and note its use."""
+        entry = self.entries.get((key, *map(id, partners)) if partners else (key,))
+        if entry is None or (partners and not entry.is_current()):
+            return None
+        entry.last_use = _LEDGER.clock
+        return entry
 
-    def watch(self, key: Hashable, *partners: object) -> list[weakref.ref[Any]]:
-        """Return weak references that drop the entry under `key` when a partner dies."""
+    def store(self, key: Hashable, partners: tuple[object, ...], value: object) -> _Entry:
+        """Add an entry, or replace it."""
+        key = (key, *map(id, partners))
         forget = functools.partial(_forget, weakref.ref(self), key)
-        return [weakref.ref(partner, forget) for partner in partners if partner is not None]
+        entry = _Entry(value, [weakref.ref(partner, forget) for partner in partners if partner is not None])
+        self.entries[key] = entry
+        outside_modes(_LEDGER.charge, entry, value)
+        return entry
 
 
 def _forget(owner: weakref.ref[Cache], key: Hashable, _: object) -> None:
@@ -73,27 +125,152 @@ def _forget(owner: weakref.ref[Cache], key: Hashable, _: object) -> None:
         cache.entries.pop(key, None)
 
 
+class _Place(NamedTuple):
+    """Where an entry is. Holding this keeps nothing alive, so evicting one entry frees those that hung on it."""
+
+    last_use: int
+    cache: weakref.ref[Cache]
+    key: Hashable
+    entry: weakref.ref[_Entry]
+
+
+class _Ledger:
+    """Counts the bytes of all entries, and evicts some when they are too many."""
+
+    def __init__(self) -> None:
+        #: Advances with each charge.
+        self.clock = 0
+        self.caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
+        #: The users' tensors whose entries were evicted last.
+        self.dismissed: collections.deque[weakref.ref[Tensor]] = collections.deque(maxlen=_TENSORS_OF_A_MODEL)
+        #: The entry that each dict is part of. An entry keeps its dicts alive, so their ids stay theirs.
+        self._holders: weakref.WeakValueDictionary[int, _Entry] = weakref.WeakValueDictionary()
+        self._growth = 0
+
+    def charge(self, entry: _Entry, value: object) -> None:
+        """Count `value` as part of `entry`."""
+        footprint = entry.footprint
+        known_dicts = len(footprint.dicts)
+        self._growth += footprint.add(value)
+        for identity in list(footprint.dicts)[known_dicts:]:
+            self._holders[identity] = entry
+        self.clock += 1
+        entry.last_use = self.clock
+        # A trim visits every entry, so it waits until enough was built to pay for that.
+        if self._growth > BUDGET // 8:
+            self._growth = 0
+            self._trim()
+
+    def charge_holder(self, known: dict[Hashable, Any], value: object) -> None:
+        """Count `value` as part of the entry that holds the dict `known`, if any does."""
+        entry = self._holders.get(id(known))
+        if entry is not None:
+            self.charge(entry, value)
+
+    def live_caches(self) -> list[Cache]:
+        """Return all caches. Other threads may add some meanwhile."""
+        return [cache for reference in self.caches.valuerefs() if (cache := reference()) is not None]
+
+    def entries(self) -> list[_Entry]:
+        """Return the entries of all caches."""
+        return [entry for cache in self.live_caches() for entry in list(cache.entries.values())]
+
+    def nbytes(self) -> int:
+        """Return the size of all entries."""
+        return sum([entry.footprint.nbytes for entry in self.entries()])
+
+    def _trim(self) -> None:
+        if self.nbytes() <= BUDGET:
+            return
+        self._evict(BUDGET, on_trial=True)
+        self._evict(BUDGET + _PLANS_OF_A_MODEL * self._largest_plan(), on_trial=False)
+
+    def _largest_plan(self) -> int:
+        """Return the size of the largest entry that can grow, as plans do and mere patterns don't."""
+        sizes = [entry.footprint.nbytes for entry in self.entries() if entry.footprint.dicts]
+        return max(sizes, default=0)
+
+    def _evict(self, limit: int, on_trial: bool) -> None:
+        """Drop the least recently used entries, of all or of those on trial, until the rest take `limit` bytes."""
+        places = self._places(on_trial)
+        while places and (excess := self.nbytes() - limit) > 0:
+            # Entries that hang on an evicted one go too, so count again before dropping more than a quarter.
+            for _ in range(len(places) // 4 + 1):
+                if excess > 0:
+                    excess -= self._drop(places.pop())
+
+    def _places(self, on_trial: bool) -> list[_Place]:
+        """List the entries that may go, the least recently used last. The one being charged stays."""
+        places = [
+            _Place(entry.last_use, weakref.ref(cache), key, weakref.ref(entry))
+            for cache in self.live_caches()
+            for key, entry in cache.entries.copy().items()
+            if entry.on_trial or (not on_trial and entry.last_use < self.clock)
+        ]
+        return sorted(places, key=lambda place: place.last_use, reverse=True)
+
+    def _drop(self, place: _Place) -> int:
+        cache, entry = place.cache(), place.entry()
+        if cache is None or entry is None:
+            return 0
+        cache.entries.pop(place.key, None)
+        if entry.on_trial:
+            self.dismissed.extend(entry.partners)
+        return entry.footprint.nbytes
+
+
+_LEDGER = _Ledger()
+
+
+def clear_caches() -> None:
+    """Free every cached plan and derived pattern. Tensors stay valid, and calls rebuild what they need.
+
+    The caches bound their own size, so this is for when memory is wanted at once, such as between two models.
+    Compiled kernels stay loaded.
+
+    >>> A = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
+    >>> square = A @ A
+    >>> clear_caches()
+    >>> square.values
+    tensor([2., 2.])
+    """
+    for cache in _LEDGER.live_caches():
+        cache.entries.clear()
+    _LEDGER.dismissed.clear()
+
+
+class _Snapshot(NamedTuple, Generic[T]):
+    """A user's tensor as it was, and what was built from it."""
+
+    copy: Tensor
+    version: int | None
+    value: T
+
+
 _BY_TENSOR = Cache()
-_USES_OF_A_TENSOR = 8
 
 
 def from_tensor(source: Tensor, key: object, build: Callable[[Tensor], T], versioned: bool = True) -> T:
     """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged.
 
     Unless `versioned`, writes to it may not be counted, as with the buffers of a compiled graph.
+
+    Users keep index tensors long after the call, and whole data sets of them. So what hangs on one is the first
+    to go once the caches pass their budget, unless that already happened and the tensor came back soon after.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(from_tensor, source, key, build, versioned)
     source = unwrapped(source)
-    uses = _BY_TENSOR.get(None, dict[object, Any], source)
-    entry = uses.get(key)
+    entry = _BY_TENSOR.find(key, (source,))
     if entry is not None:
-        copy, version, value = entry
+        copy, version, value = entry.value
         if unchanged(source, copy, version if versioned else None):
             return value
+    came_back = any(dismissed() is source for dismissed in list(_LEDGER.dismissed))
     copy = outside_modes(_copy, source)
     value = outside_modes(build, copy)
-    if len(uses) >= _USES_OF_A_TENSOR:
-        uses.clear()
-    uses[key] = copy, version_of(source), value
+    entry = _BY_TENSOR.store(key, (source,), _Snapshot(copy, version_of(source), value))
+    entry.on_trial = not came_back
     return value
 
 

@@ -1,4 +1,4 @@
-"""Allocation of results, and refusal of those that cannot fit."""
+"""Allocation of results, refusal of those that cannot fit, and the check of memory that a kernel is given."""
 
 import contextlib
 import ctypes
@@ -38,6 +38,25 @@ def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def flaw_for_kernels(tensor: torch.Tensor) -> str | None:
+    """Say why a CPU kernel may not use `numel()` elements from `data_ptr()` on, or return None if it may."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {kind.__name__}, which need not have memory of its own"
+    if not tensor.is_cpu:
+        return f"is on {tensor.device}"
+    if tensor.is_nested or not private.has_storage(tensor) or private.is_symbolic_zero(tensor):
+        return "has no plain memory"
+    if not tensor.is_contiguous():
+        return "is strided"
+    if tensor.is_conj() or tensor.is_neg():
+        return "is yet to be conjugated or negated"
+    size = tensor.nbytes
+    if size and tensor.untyped_storage().nbytes() < size + tensor.storage_offset() * tensor.itemsize:
+        return "has more elements than its storage, which was resized or freed"
+    return None
 
 
 def require(nbytes: int, device: torch.device, what: str, remedy: str) -> None:

@@ -85,3 +85,14 @@ def constant_when_traced(function: F) -> F:
     """Do what `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """Return a copy that shares the memory until either of the two is written to, or asked for its address."""
+    return torch._lazy_clone(tensor)
+
+
+def shares_lazily(first: Tensor, second: Tensor) -> bool:
+    """Tell whether two tensors still share their memory after `lazy_clone`. Any write ends that, even NumPy's."""
+    is_shared, address = torch._C._is_cow_tensor, torch._C._data_address  # type: ignore[attr-defined]
+    return is_shared(first) and address(first) == address(second)

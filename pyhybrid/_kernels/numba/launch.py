@@ -54,8 +54,8 @@ class Kernel:
         """Return the C function for arguments of these dtypes."""
         variant = self._variants.get(kinds)
         if variant is None:
-            with threads.COMPILING:
-                compiled = compile_loop(self.loop, self._constants, kinds)
+            compiled = compile_loop(self.loop, self._constants, kinds)
+            assert compiled.address is not None
             variant = self._variants.setdefault(kinds, (threads.Function(compiled.address), compiled))
         return variant[0]
 
@@ -77,13 +77,13 @@ class Launch:
             elif isinstance(argument, int):
                 kinds.append(int)
                 words.append(argument)
-            elif argument.is_contiguous():
+            else:
+                if flaw := memory.flaw_for_kernels(argument):
+                    raise RuntimeError(f"the kernel {kernel.loop.__name__} cannot use a tensor that {flaw}")
                 if place in open:
                     self._slots.append(len(words))
                 kinds.append(argument.dtype)
                 words += argument.data_ptr(), argument.numel()
-            else:
-                raise RuntimeError(f"{kernel.loop.__name__} got a strided tensor")
         self._function, self._name, self._words = kernel.compiled(tuple(kinds)), kernel.loop.__name__, array("q", words)
 
     def __call__(self, *tensors: Tensor) -> None:

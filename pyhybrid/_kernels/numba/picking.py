@@ -64,6 +64,7 @@ def _renumber(part: int, parts: int, coordinates: Any, bounds: Any, found: Any, 
 
 def within(coordinates: Tensor, low: int, high: int, bounds: Sequence[Bound]) -> tuple[Tensor, Tensor]:
     """Filter and renumber entries."""
+    coordinates = coordinates.contiguous()
     table, parts = torch.tensor(bounds, dtype=torch.int64, device=CPU), parts_for(high - low)
     found, counts = empty(high - low, index_dtype(high)), empty(parts)
     _allowed(parts, coordinates, low, table, found, counts)
@@ -91,7 +92,7 @@ def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor,
     pointers, (dims, entries) = pointers_of(counts), coordinates.shape
     total = int(pointers[-1])
     out, rows = empty((dims, total)), empty(total, index_dtype(entries))
-    _copy(parts_for(total * dims), coordinates, dims, starts, pointers, out, rows)
+    _copy(parts_for(total * dims), coordinates.contiguous(), dims, starts.contiguous(), pointers, out, rows)
     return out, rows
 
 
@@ -104,4 +105,4 @@ def _take(part: int, parts: int, column: Any, rows: Any, out: Any) -> None:
 
 def take(column: Tensor, rows: Tensor, out: Tensor) -> None:
     """Gather on all threads, where torch uses one."""
-    _take(parts_for(2 * rows.shape[0]), column, rows, out)
+    _take(parts_for(2 * rows.shape[0]), column.contiguous(), rows.contiguous(), out)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numba
 from numba.extending import register_jitable
 
 from pyhybrid._kernels.numba.buffers import get_or, length, scratch
@@ -49,7 +48,7 @@ def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
     Given a list of `occupied` rows, the kernel passes over all others.
     """
     options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    reduce_row = numba.njit(forceinline=True, **options)(body)
+    reduce_row = register_jitable(forceinline=True, **options)(body)
 
     # fmt: off
     def reduce_rows(

@@ -38,7 +38,7 @@ def survey(coordinates: Tensor) -> Survey:
     """Find each dim's extremes, and whether the order is canonical."""
     dims, parts = coordinates.shape[0], parts_for(coordinates.numel())
     facts = empty((parts, 2 * dims + 1))
-    _survey(parts, coordinates, dims, facts)
+    _survey(parts, coordinates.contiguous(), dims, facts)
     columns = list(zip(*facts.tolist(), strict=True))
     return Survey([*map(min, columns[:dims])], [*map(max, columns[dims:-1])], all(columns[-1]))
 
@@ -96,6 +96,11 @@ def group(keys: Tensor, groups: int, first: Tensor, second: Tensor, shift: int =
     If the whole keys are in order, so are the columns.
     """
     count = keys.shape[0]
+    if first.shape != keys.shape or second.shape != keys.shape:
+        raise RuntimeError(f"columns of {first.shape[0]} and {second.shape[0]} rows cannot be ordered by {count} keys")
+    one_column = second is first
+    keys, first = keys.contiguous(), first.contiguous()
+    second = first if one_column else second.contiguous()
     # Each part counts for itself, which pays only while those counts are smaller than the keys.
     parts = max(1, min(parts_for(count), count // max(groups, 1)))
     dtype = index_dtype(count)
@@ -106,7 +111,7 @@ def group(keys: Tensor, groups: int, first: Tensor, second: Tensor, shift: int =
     if not any(falls):
         return Groups(pointers, first, second, longest)
     firsts = empty(count, first.dtype)
-    seconds = None if second is first else empty(count, second.dtype)
+    seconds = None if one_column else empty(count, second.dtype)
     _place(parts, keys, shift, mask, counts, first, second, firsts, seconds)
     return Groups(pointers, firsts, firsts if seconds is None else seconds, longest)
 
@@ -132,7 +137,7 @@ def sort_runs(keys: Tensor, bound: int) -> Runs:
     count = keys.shape[0]
     dtype, bits = index_dtype(count), max(bound - 1, 1).bit_length()
     if count < 8192:
-        keys, order = keys.sort(stable=True)
+        keys, order = keys.contiguous().sort(stable=True)
         order = order.to(dtype)
     else:
         # A radix sort. NumPy's SIMD sort is about as fast, but on AMD's Zen 4 it takes five times as long.
@@ -170,5 +175,5 @@ def _lookup(part: int, parts: int, keys: Any, queries: Any, found: Any) -> None:
 def lookup(keys: Tensor, queries: Tensor) -> Tensor:
     """Return each query's position among sorted, distinct keys, of which there is at least one, or -1."""
     found = empty(queries.shape[0])
-    _lookup(parts_for(10 * queries.shape[0], 4), keys, queries, found)
+    _lookup(parts_for(10 * queries.shape[0], 4), keys.contiguous(), queries.contiguous(), found)
     return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyhybrid._kernels.numba.buffers import length
 from pyhybrid._kernels.numba.launch import CPU, Kernel, empty, parts_for, share
-from pyhybrid._kernels.tables import FEWER_TERMS, Groups, require_terms
+from pyhybrid._kernels.tables import FEWER_TERMS, Cost, Groups, require_terms
 from pyhybrid._kernels.walk import index_dtype
 from pyhybrid._runtime import memory
 
@@ -16,6 +16,8 @@ from pyhybrid._runtime import memory
 _SEARCH_COST = 8
 # Up to this many terms, room for the most there could be is cheaper than counting them first.
 _ROOM_WITHOUT_COUNTING = 1 << 22
+# Two positions, and then the three columns.
+_COST = Cost(20, FEWER_TERMS)
 
 
 @register_jitable(_nrt=False)
@@ -116,7 +118,7 @@ def triangles(p: Tensor, q: Tensor, p_rows: Groups, q_rows: Groups, universe: in
     parts = max(1, min(parts_for(pairs * (2 + most)), (8 * pairs + (1 << 20)) // max(universe, 1), pairs))
     dtype = index_dtype(max(p_rows.first.shape[0], q_rows.first.shape[0]))
     marks, ends = empty(parts * universe, dtype), empty(pairs)
-    rows = p, q, p_rows.pointers, p_rows.first, q_rows.pointers, q_rows.first, marks
+    rows = p.contiguous(), q.contiguous(), p_rows.pointers, p_rows.first, q_rows.pointers, q_rows.first, marks
 
     def intersect(rooms: list[int], limit: int) -> tuple[list[int], tuple[Tensor, ...]]:
         # A part writes one slot past its last term, and 16 keep the parts on different cache lines.
@@ -129,9 +131,9 @@ def triangles(p: Tensor, q: Tensor, p_rows: Groups, q_rows: Groups, universe: in
     if pairs * most <= _ROOM_WITHOUT_COUNTING:
         rooms = [(pairs // parts + 1) * most] * parts
     else:
-        limit = memory.capacity(CPU) // 24
+        limit = memory.capacity(CPU) // _COST.nbytes
         rooms = intersect([0] * parts, limit)[0]
-        require_terms(sum(rooms), CPU, FEWER_TERMS, exact=max(rooms) <= limit)
+        require_terms(sum(rooms), CPU, _COST, exact=max(rooms) <= limit)
     counts, found = intersect(rooms, max(rooms))
     total, longest = sum(counts), empty(parts)
     pointers, owners = empty(pairs + 1, index_dtype(total)), empty(total, index_dtype(pairs))

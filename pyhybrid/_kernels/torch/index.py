@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.tables import FEWER_TERMS, Bound, Groups, Runs, Survey, require_terms
+from pyhybrid._kernels.tables import FEWER_TERMS, Bound, Cost, Groups, Runs, Survey, require_terms
 from pyhybrid._kernels.walk import index_dtype
 
 _CANDIDATES_AT_ONCE = 1 << 23
+# The blocks, their concatenation, and its sort.
+_TRIANGLE_COST = Cost(88, FEWER_TERMS)
 
 
 def survey(coordinates: Tensor) -> Survey:
@@ -73,10 +75,10 @@ def triangles(p: Tensor, q: Tensor, p_rows: Groups, q_rows: Groups, universe: in
     found = [torch.zeros(3, 0, dtype=torch.int64, device=p.device)]
     for matches in _matches(p, q, p_rows, q_rows, p_counts * p_walks, universe):
         found.append(matches)
-        require_terms(sum(block.shape[1] for block in found), p.device, FEWER_TERMS, exact=False)
+        require_terms(sum(block.shape[1] for block in found), p.device, _TRIANGLE_COST, exact=False)
     for matches in _matches(q, p, q_rows, p_rows, q_counts * ~p_walks, universe):
         found.append(matches[[0, 2, 1]])
-        require_terms(sum(block.shape[1] for block in found), p.device, FEWER_TERMS, exact=False)
+        require_terms(sum(block.shape[1] for block in found), p.device, _TRIANGLE_COST, exact=False)
     owners, i, j = torch.cat(found, 1)
     groups = group(owners, len(p), p_rows.second[i], q_rows.second[j])
     return torch.repeat_interleave(groups.pointers.diff()).to(index_dtype(len(p))), groups

@@ -1,0 +1,67 @@
+"""Measures the memory that a cached value keeps alive."""
+
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from pyhybrid._runtime import private
+
+#: What the Python objects around one cached value take, roughly.
+_OVERHEAD = 2048
+_LEAVES = frozenset({int, bool, float, str, type(None), slice})
+
+
+class Footprint:
+    """The tensors' memory that some values reach, through containers and the attributes of our own classes."""
+
+    __slots__ = ("_storages", "dicts", "nbytes")
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        #: The dicts that were met, by id. They are where a value can grow later.
+        self.dicts: dict[int, dict[Hashable, object]] = {}
+        self._storages: set[int] = set()
+
+    def add(self, value: object) -> int:
+        """Count what `value` reaches and was not counted before, and return that. A view counts as its storage."""
+        before = self.nbytes
+        self.nbytes += _OVERHEAD
+        pending, seen = [value], set()
+        while pending:
+            part = pending.pop()
+            if type(part) in _LEAVES or id(part) in seen:
+                continue
+            seen.add(id(part))
+            if isinstance(part, Tensor):
+                self._add_tensor(part)
+            elif isinstance(part, tuple | list):
+                pending.extend(part)
+            elif isinstance(part, dict):
+                self.dicts[id(part)] = part
+                pending.extend(part.values())
+            else:
+                pending.extend(_attributes(part))
+        return self.nbytes - before
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        if not private.has_storage(tensor):
+            return
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._storages:
+            self._storages.add(id(storage))
+            self.nbytes += storage.nbytes()
+
+
+class Unmeasured:
+    """The base of objects that account for their own contents."""
+
+    __slots__ = ()
+
+
+def _attributes(thing: object) -> list[object]:
+    kind: type = type(thing)
+    # A torch_sparse matrix that a walk keeps is an ordinary object that holds tensors, as ours are.
+    if isinstance(thing, Unmeasured) or not kind.__module__.startswith(("pyhybrid.", "torch_sparse.")):
+        return []
+    slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+    return [getattr(thing, name, None) for name in slots] + list(getattr(thing, "__dict__", {}).values())
