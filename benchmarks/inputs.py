@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,10 +27,16 @@ class Batch(NamedTuple):
 
 
 class Source:
-    """Where the molecules come from: a CSV of SMILES, RDKit's own, or without RDKit, random ones of drug size."""
+    """Where the inputs come from.
 
-    def __init__(self, path: Path | None) -> None:
+    The molecules are those of a CSV of SMILES, RDKit's own, or without RDKit, random ones of drug size.
+    The network is that of an edge list, or a random one.
+    """
+
+    def __init__(self, path: Path | None, edge_list: Path | None = None) -> None:
         self.path = path
+        self.edge_list = edge_list
+        self.network_name = edge_list.name if edge_list else "a random graph with hubs"
         self.real = path is not None or importlib.util.find_spec("rdkit") is not None
         self.name = path.name if path else "RDKit's NCI set" if self.real else "random molecule-like graphs"
 
@@ -42,6 +49,22 @@ class Source:
 
         with torch.device("cpu"):
             return [Graph(one.edge_index, one.num_nodes) for one in read_molecules(self.path or DEFAULT_CSV).molecules]
+
+    @functools.cached_property
+    def network(self) -> Graph:
+        """One large graph, with sorted, distinct edges in both directions."""
+        with torch.device("cpu"):
+            if self.edge_list is None:
+                # As in SNAP's Facebook graph: 4,039 nodes, 88,000 friendships, and up to a thousand for one node.
+                draws = torch.rand(2, 90_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+                ends = (draws**1.7 * 4039).long()
+            else:
+                listed = np.loadtxt(self.edge_list, np.int64, comments=("#", "%"), usecols=(0, 1), ndmin=2)
+                ends = torch.from_numpy(listed).T
+            names, ends = ends.unique(return_inverse=True)
+            nodes = len(names)
+            keys = torch.cat([ends[0] * nodes + ends[1], ends[1] * nodes + ends[0]]).unique()
+            return Graph(torch.stack([keys // nodes, keys % nodes]), nodes)
 
     def padded(self, count: int) -> tuple[Tensor, Tensor]:
         """Return the adjacency matrices of the first molecules, and the mask of their node pairs."""

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Contender, Row, compiled, forward_only, with_backward
+from benchmarks.harness import Row, Workload, compiled, forward_only, with_backward, without_padding
 from benchmarks.inputs import Source
 from benchmarks.sparse_products import CHANNELS, gather_scatter
 from pyhybrid import MaskedTensor, SparseTensor, mamamm, spmamm
 
 
-def _mamamm(mask: Tensor, channels: int, backward: bool) -> dict[str, Contender]:
+def _mamamm(mask: Tensor, channels: int, backward: bool) -> Workload:
     padding, full = ~mask[..., None], bool(mask.all())
 
     def einsum(x: Tensor, y: Tensor) -> Tensor:
@@ -26,10 +26,14 @@ def _mamamm(mask: Tensor, channels: int, backward: bool) -> dict[str, Contender]
         "einsum": einsum,
         "torch.compile": compiled(einsum),
     }
-    return (with_backward if backward else forward_only)(forms, *torch.randn(2, *mask.shape, channels))
+    x, y = torch.randn(2, *mask.shape, channels)
+    if backward:
+        upstream = torch.randn_like(x)
+        return without_padding(with_backward(forms, x, y, upstream=upstream), [x, y, upstream], mask)
+    return without_padding(forward_only(forms, x, y), [x, y], mask)
 
 
-def _spmamm(source: Source) -> dict[str, Contender]:
+def _spmamm(source: Source) -> Workload:
     adjacency, mask = source.padded(128)
     A, size = SparseTensor(adjacency.nonzero().T, None, mask.shape), mask.shape[1]
     graph, k, j = A.indices
@@ -40,12 +44,14 @@ def _spmamm(source: Source) -> dict[str, Contender]:
     forms = {"pyhybrid": lambda x, a: spmamm(A.with_values(a), 1, MaskedTensor(x, mask), 2).data}
     for name, peer in peers.items():
         forms[name] = lambda x, a, peer=peer: peer(x.view(-1, CHANNELS), a).view(x.shape)
-    return with_backward(forms, torch.randn(*mask.shape, CHANNELS), torch.randn(A.nnz, CHANNELS))
+    x, upstream = torch.randn(2, *mask.shape, CHANNELS)
+    workload = with_backward(forms, x, torch.randn(A.nnz, CHANNELS), upstream=upstream)
+    return without_padding(workload, [x, upstream], mask)
 
 
 def rows(source: Source) -> Iterator[Row]:
     """Yield the workloads."""
-    yield Row("mamamm, 32 molecules, forward", lambda: _mamamm(source.padded(32)[1], 64, False), 6)
+    yield Row("mamamm, 32 molecules, forward", lambda: _mamamm(source.padded(32)[1], 64, False), 4)
     yield Row("mamamm, 32 molecules, with backward", lambda: _mamamm(source.padded(32)[1], 64, True), None, 2)
     yield Row(
         "mamamm, full 256 × 256, forward", lambda: _mamamm(torch.ones(2, 256, 256, dtype=torch.bool), 64, False), 1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Contender, Row, with_backward
+from benchmarks.harness import Row, Workload, nbytes, with_backward
 from benchmarks.inputs import Source, pointers, random_graph
 from benchmarks.sparse_products import installed
 from pyhybrid import SparseTensor
@@ -25,13 +25,14 @@ def _fresh(tensor: SparseTensor) -> SparseTensor:
     return tensor._like(Pattern(tensor._structure.tensor, tensor._structure.shape), tensor.values)
 
 
-def _normalisation(fresh: bool) -> dict[str, Contender]:
+def _normalisation(fresh: bool) -> Workload:
     x = torch.randn(64, 512, 4096).mul_(torch.rand(64, 512, 4096) < 0.01)
     t = SparseTensor.from_dense(x)
-    return {"pyhybrid": lambda: _normalised(_fresh(t) if fresh else t), "dense torch": lambda: _normalised(x)}
+    contenders = {"pyhybrid": lambda: _normalised(_fresh(t) if fresh else t), "dense torch": lambda: _normalised(x)}
+    return Workload(contenders, nbytes(t, t.indices) if fresh else nbytes(t))
 
 
-def _softmax(*heads: int) -> dict[str, Contender]:
+def _softmax(*heads: int) -> Workload:
     nodes, softmax = 100_000, installed("torch_geometric").utils.softmax
     indices = random_graph(nodes, 1_000_000)
     A, starts = SparseTensor(indices, None, (nodes, nodes)), pointers(indices[0], nodes)
@@ -57,12 +58,16 @@ def _matrices(count: int, edges: int) -> dict[str, list[Any]]:
 
 def _structural(
     ours: Callable[..., Any], by_torch: Callable[..., Any], by_scipy: Callable[..., Any], count: int = 1
-) -> Any:
+) -> Workload:
     forms = {"pyhybrid": ours, "torch.sparse": by_torch, "SciPy": by_scipy}
-    return {name: partial(forms[name], *parts) for name, parts in _matrices(count, 2_000_000 // count).items()}
+    contenders = {name: partial(forms[name], *parts) for name, parts in _matrices(count, 2_000_000 // count).items()}
+    # Only the entries that are picked must be moved: a value and, as in CSR, one int32 each.
+    result = contenders["pyhybrid"]()
+    size = nbytes(result) + 4 * result.nnz
+    return Workload(contenders, size, size)
 
 
-def _gather() -> dict[str, Contender]:
+def _gather() -> Workload:
     rows = torch.randint(100_000, (20_000,))
     array = rows.numpy(force=True)
     return _structural(lambda A: A[rows], lambda A: A.index_select(0, rows), lambda A: A[array])

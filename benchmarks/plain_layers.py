@@ -35,7 +35,10 @@ def precomputed(nodes: int, edges: Tensor, tuples: Tensor) -> Indices:
 
 
 def _mlp(module: nn.MLP, x: Tensor) -> Tensor:
-    return module.norms[0](module.linears[0](x)).relu_()
+    for linear, norm, activation in zip(module.linears, module.norms, module.activations, strict=True):
+        x = norm(linear(x))
+        x = x.relu_() if isinstance(activation, torch.nn.ReLU) else activation(x)
+    return x
 
 
 def _product(terms: Tensor, x: Tensor, y: Tensor, rows: int) -> Tensor:

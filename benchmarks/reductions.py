@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Contender, Row, compiled, forward_only, with_backward
+from benchmarks.harness import Row, Workload, compiled, forward_only, with_backward, without_padding
 from benchmarks.inputs import Source, pointers
 from benchmarks.sparse_products import CHANNELS, installed
 from pyhybrid import MaskedTensor, SparseTensor, coalesce
 
 
-def _sparse(source: Source, aggr: str, dim: int, backward: bool) -> dict[str, Contender]:
+def _sparse(source: Source, aggr: str, dim: int, backward: bool) -> Workload:
     nodes, _, tuples = source.batch(128)
     X, index = SparseTensor(tuples, None, (nodes, nodes)), tuples[1 - dim].contiguous()
     counts, starts = torch.bincount(index, minlength=nodes).clamp_min(1)[:, None].float(), pointers(tuples[0], nodes)
@@ -33,7 +33,7 @@ def _sparse(source: Source, aggr: str, dim: int, backward: bool) -> dict[str, Co
     return (with_backward if backward else forward_only)(forms, torch.randn(X.nnz, CHANNELS))
 
 
-def _masked(aggr: str, backward: bool) -> dict[str, Contender]:
+def _masked(aggr: str, backward: bool) -> Workload:
     nodes = torch.arange(40) < torch.randint(16, 41, (128, 1))
     mask = nodes[:, :, None] & nodes[:, None]
     padding, counts, empty = ~mask[..., None], mask.sum(2)[..., None].clamp_min(1).float(), ~nodes[..., None]
@@ -48,10 +48,11 @@ def _masked(aggr: str, backward: bool) -> dict[str, Contender]:
         "masked_fill": plain,
         "torch.compile": compiled(plain),
     }
-    return (with_backward if backward else forward_only)(forms, torch.randn(*mask.shape, 64))
+    x = torch.randn(*mask.shape, 64)
+    return without_padding((with_backward if backward else forward_only)(forms, x), [x], mask)
 
 
-def _coalesce() -> dict[str, Contender]:
+def _coalesce() -> Workload:
     nodes = 100_000
 
     def by_torch(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

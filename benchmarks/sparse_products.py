@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import Contender, Row, compiled, forward_only, with_backward
+from benchmarks.harness import Row, Workload, compiled, forward_only, nbytes, with_backward
 from benchmarks.inputs import Source, pointers, random_graph
 from pyhybrid import SparseTensor, contract, spmm
 from pyhybrid._engine import lookup
 from pyhybrid._planning.structures import Pattern
 
 CHANNELS = 128
+Message = Callable[[Tensor, Tensor], Tensor]
 
 
 def installed(package: str) -> Any:
@@ -37,13 +38,15 @@ def join_and_filter(left: Tensor, right: Tensor, target: Tensor, nodes: int) -> 
     return torch.stack([out, i.index_select(0, kept), j.index_select(0, kept)])
 
 
-def gather_scatter(terms: Tensor, rows: int, aggr: str) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+def gather_scatter(
+    terms: Tensor, rows: int, aggr: str, message: Message = torch.mul
+) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     """Return the peers' forms of a product whose terms are known and sorted by output."""
     out, i, j = terms.contiguous()
     starts = pointers(out, rows)
 
     def messages(x: Tensor, y: Tensor) -> Tensor:
-        return x.index_select(0, i) * y.index_select(0, j)
+        return message(x.index_select(0, i), y.index_select(0, j))
 
     def plain(x: Tensor, y: Tensor) -> Tensor:
         values = messages(x, y)
@@ -58,7 +61,7 @@ def gather_scatter(terms: Tensor, rows: int, aggr: str) -> dict[str, Callable[[T
     return peers
 
 
-def _tuple_product(source: Source, square: bool, aggr: str, fresh: bool, backward: bool) -> dict[str, Contender]:
+def _tuple_product(source: Source, square: bool, aggr: str, fresh: bool, backward: bool) -> Workload:
     nodes, edges, tuples = source.batch(128)
     right, shape = tuples if square else edges, (nodes, nodes)
     x, a = torch.randn(tuples.shape[1], CHANNELS), torch.randn(right.shape[1], CHANNELS)
@@ -76,7 +79,7 @@ def _tuple_product(source: Source, square: bool, aggr: str, fresh: bool, backwar
     return (with_backward if backward else forward_only)({"pyhybrid": ours, **peers}, x, a)
 
 
-def _plan(source: Source, square: bool) -> dict[str, Contender]:
+def _plan(source: Source, square: bool) -> Workload:
     nodes, edges, tuples = source.batch(128)
     right = tuples if square else edges
 
@@ -84,10 +87,12 @@ def _plan(source: Source, square: bool) -> dict[str, Contender]:
         X = Pattern(tuples, (nodes, nodes))
         return lookup.plan_onto("ik,kj->ij", X, X, X if square else Pattern(edges, X.shape))
 
-    return {"pyhybrid": ours, "join in torch": lambda: join_and_filter(tuples, right, tuples, nodes)}
+    join = partial(join_and_filter, tuples, right, tuples, nodes)
+    indices = [tuples] if square else [tuples, edges]
+    return Workload({"pyhybrid": ours, "join in torch": join}, nbytes(indices), nbytes(join().int()))
 
 
-def _spmm(nodes: int, edges: int, skew: float, backward: bool) -> dict[str, Contender]:
+def _spmm(nodes: int, edges: int, skew: float, backward: bool) -> Workload:
     indices = random_graph(nodes, edges, skew)
     (row, column), shape = indices, (nodes, nodes)
     A, starts = SparseTensor(indices, None, shape), pointers(row, nodes)
@@ -135,13 +140,13 @@ def _listed(result: Any) -> Tensor:
 
 def rows(source: Source) -> Iterator[Row]:
     """Yield the workloads."""
-    for name, square, warm, fresh in (("X·A", False, 8, 4), ("X·X", True, 20, 10)):
+    for name, square, warm, fresh in (("X·A", False, 10, 6), ("X·X", True, 20, 25)):
         build = partial(_tuple_product, source, square)
         yield Row(f"{name} onto X, forward", partial(build, "sum", False, False))
         yield Row(f"{name} onto X, with backward", partial(build, "sum", False, True), warm, 2)
         yield Row(f"{name} onto X, fresh plan, with backward", partial(build, "sum", True, True), fresh)
         yield Row(f"{name} onto X, max, with backward", partial(build, "max", False, True), 8, 2)
-        yield Row(f"{name} onto X, the plan alone", partial(_plan, source, square), 15, None, _listed)
+        yield Row(f"{name} onto X, the plan alone", partial(_plan, source, square), 10, None, _listed)
     for name, graph in (("uniform", (100_000, 1_000_000, 1.0)), ("hubs", (20_000, 400_000, 3.0))):
         yield Row(f"spmm, scalar weights, {name}, forward", partial(_spmm, *graph, False), 1)
         yield Row(f"spmm, scalar weights, {name}, with backward", partial(_spmm, *graph, True), 2, 1)

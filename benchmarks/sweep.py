@@ -3,29 +3,47 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import pyhybrid as ph
-from benchmarks.harness import Contender, Row
+from benchmarks.harness import Contender, Row, Workload, nbytes
 from benchmarks.inputs import Source
 from benchmarks.sparse_products import installed, join_and_filter
 from benchmarks.sweep_inputs import CASES, Case, Inputs
 
 Forms = dict[str, Contender]
-#: Each call, and which cases it applies to.
-CALLS: dict[str, tuple[Callable[[Inputs], Forms], Callable[[Case], bool]]] = {}
+
+
+class Call(NamedTuple):
+    """One kind of call."""
+
+    forms: Callable[[Inputs], Forms]
+    applies: Callable[[Case], bool]
+    #: The attributes of `Inputs` that it must read in full. One that names none reads as much as it writes.
+    reads: tuple[str, ...]
+
+    def workload(self, inputs: Callable[[], Inputs]) -> Workload:
+        """Return the contenders on a case's inputs."""
+        contenders = self.forms(inputs())
+        read = [getattr(inputs(), name) for name in self.reads] or contenders["pyhybrid"]()
+        return Workload(contenders, nbytes(read))
+
+
+CALLS: dict[str, Call] = {}
 
 
 def _matrix(case: Case) -> bool:
     return len(case.shape) == 2
 
 
-def _call(name: str, applies: Callable[[Case], bool] = lambda case: True) -> Callable[..., Any]:
-    return lambda forms: CALLS.setdefault(name, (forms, applies))
+def _call(
+    name: str, applies: Callable[[Case], bool] = lambda case: True, reads: tuple[str, ...] = ("values",)
+) -> Callable[..., Any]:
+    return lambda forms: CALLS.setdefault(name, Call(forms, applies, reads))
 
 
 def _scattered(values: Tensor, index: Tensor, size: int, aggr: str, starts: Tensor | None) -> Forms:
@@ -55,7 +73,7 @@ for _aggr, _last in (("sum", False), ("sum", True), ("mean", False), ("max", Fal
     _call(f"sparse {_aggr} to the {'last' if _last else 'first'} dim")(functools.partial(_reduce, _aggr, _last))
 
 
-@_call("torch_scatter_reduce")
+@_call("torch_scatter_reduce", reads=("values", "column"))
 def _(s: Inputs) -> Forms:
     size = s.shape[-1]
     return {
@@ -64,7 +82,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("spmm, vector values", _matrix)
+@_call("spmm, vector values", _matrix, reads=("values", "x"))
 def _(s: Inputs) -> Forms:
     return {
         "pyhybrid": lambda: ph.spmm(s.A, 1, s.x),
@@ -72,7 +90,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("@, scalar values", _matrix)
+@_call("@, scalar values", _matrix, reads=("x",))
 def _(s: Inputs) -> Forms:
     weights, x = s.values.reshape(s.A.nnz, -1)[:, 0].contiguous(), s.x.reshape(len(s.x), -1)
     A, column, starts = s.A.with_values(weights), s.column.int(), s.starts.int()
@@ -97,7 +115,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("contract, sampled", _matrix)
+@_call("contract, sampled", _matrix, reads=("x",))
 def _(s: Inputs) -> Forms:
     return {
         "pyhybrid": lambda: ph.contract("i,j->ij", s.x, s.x, onto=s.A).values,
@@ -105,7 +123,9 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("Bilinear.dot", lambda case: _matrix(case) and len(case.dense) == 1 and case.dense[0] < 64)
+@_call(
+    "Bilinear.dot", lambda case: _matrix(case) and len(case.dense) == 1 and case.dense[0] < 64, reads=("values", "x")
+)
 def _(s: Inputs) -> Forms:
     dot = ph.Bilinear.dot(s.dense[0])
     return {
@@ -116,7 +136,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("unpooling")
+@_call("unpooling", reads=("x",))
 def _(s: Inputs) -> Forms:
     last = len(s.shape) - 1
     return {
@@ -125,7 +145,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("diag", _matrix)
+@_call("diag", _matrix, reads=())
 def _(s: Inputs) -> Forms:
     entries = (s.row == s.column).nonzero()[:, 0]
     rows = s.row[entries]
@@ -135,7 +155,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("constructor")
+@_call("constructor", reads=("shuffled",))
 def _(s: Inputs) -> Forms:
     indices, values = s.shuffled
     return {
@@ -144,7 +164,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("spspmm_ind", lambda case: _matrix(case) and case.skew == 1 and case.entries < 1e6)
+@_call("spspmm_ind", lambda case: _matrix(case) and case.skew == 1 and case.entries < 1e6, reads=("indices",))
 def _(s: Inputs) -> Forms:
     def plain() -> Tensor:
         counts = s.starts.diff()[s.column]
@@ -157,7 +177,7 @@ def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: ph.spspmm_ind(s.indices, 1, s.indices, 0), "join in torch": plain}
 
 
-@_call("hash and decode")
+@_call("hash and decode", reads=("indices",))
 def _(s: Inputs) -> Forms:
     def plain() -> Tensor:
         keys = functools.reduce(lambda key, dim: key * s.shape[dim] + s.indices[dim], range(1, len(s.shape)), s.row)
@@ -166,7 +186,7 @@ def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: ph.decodehash_tight(ph.indicehash_tight(s.indices, s.shape), s.shape), "torch": plain}
 
 
-@_call("ptr2batch")
+@_call("ptr2batch", reads=("starts",))
 def _(s: Inputs) -> Forms:
     return {
         "pyhybrid": lambda: ph.ptr2batch(s.starts, s.A.nnz),
@@ -174,15 +194,15 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("+ on two patterns")
+@_call("+ on two patterns", reads=("A", "B"))
 def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: (s.A + s.B).values, "torch.sparse": lambda: (s.coo[0] + s.coo[1]).coalesce().values()}
 
 
-@_call("spsphadamard")
+@_call("spsphadamard", reads=("A",))
 def _(s: Inputs) -> Forms:
     return {
-        "pyhybrid": lambda: ph.spsphadamard(s.A, s.B).sum(),
+        "pyhybrid": lambda: ph.spsphadamard(s.A, s.B).sum(None),
         "torch.sparse": lambda: (s.coo[0] * s.coo[1]).coalesce().values().sum(0),
     }
 
@@ -242,7 +262,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("index rows")
+@_call("index rows", reads=())
 def _(s: Inputs) -> Forms:
     rows = torch.randperm(s.shape[0])[: s.shape[0] // 3].sort().values
     return {
@@ -251,12 +271,12 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("cat")
+@_call("cat", reads=("A", "B"))
 def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: torch.cat([s.A, s.B]).values, "torch.sparse": lambda: torch.cat(s.coo)._values()}
 
 
-@_call("to_dense and from_dense", _matrix)
+@_call("to_dense and from_dense", _matrix, reads=("M",))
 def _(s: Inputs) -> Forms:
     A = s.M.to_sparse()
     indices = tuple(A.indices)
@@ -279,10 +299,10 @@ def _masked(aggr: str, dim: int, s: Inputs) -> Forms:
 
 
 for _aggr, _dim in itertools.product(("sum", "max"), (1, 2)):
-    _call(f"masked {_aggr} over dim {_dim}", _matrix)(functools.partial(_masked, _aggr, _dim))
+    _call(f"masked {_aggr} over dim {_dim}", _matrix, reads=("M",))(functools.partial(_masked, _aggr, _dim))
 
 
-@_call("mamamm", _matrix)
+@_call("mamamm", _matrix, reads=("M",))
 def _(s: Inputs) -> Forms:
     data, padding, mask = s.M._values, ~s.M.fullmask, s.M.mask
 
@@ -293,7 +313,7 @@ def _(s: Inputs) -> Forms:
     return {"pyhybrid": lambda: ph.mamamm(s.M, 2, s.M, 1, mask).data, "einsum": plain}
 
 
-@_call("masked softmax", lambda case: _matrix(case) and case.dtype is not torch.bfloat16)
+@_call("masked softmax", lambda case: _matrix(case) and case.dtype is not torch.bfloat16, reads=("M",))
 def _(s: Inputs) -> Forms:
     data, padding = s.M._values, ~s.M.fullmask
     return {
@@ -302,7 +322,7 @@ def _(s: Inputs) -> Forms:
     }
 
 
-@_call("batched_tensordot", _matrix)
+@_call("batched_tensordot", _matrix, reads=("M",))
 def _(s: Inputs) -> Forms:
     a, b = s.M._values.flatten(0, 1), s.M._values[0]
     return {
@@ -312,18 +332,19 @@ def _(s: Inputs) -> Forms:
 
 
 def rows(source: Source) -> Iterator[Row]:
-    """Yield each call on each case that it applies to. A tiny call may take twice its peer's time."""
+    """Yield each call on each case that it applies to. A tiny call may take twice its peer's time, or 15 µs."""
     threads = torch.get_num_threads()
     for case in CASES:
         inputs = functools.cache(functools.partial(Inputs, case))
         torch.set_num_threads(case.threads or threads)
-        for name, (forms, applies) in CALLS.items():
-            if applies(case):
-                tolerance = 0.3 if case.dtype is torch.bfloat16 else 2e-3
+        tiny = case.entries <= 10
+        for name, call in CALLS.items():
+            if call.applies(case):
                 yield Row(
                     f"{name}; {case.name}",
-                    lambda forms=forms, inputs=inputs: forms(inputs()),
-                    0.5 if case.entries <= 10 else 1,
-                    tolerance=tolerance,
+                    functools.partial(call.workload, inputs),
+                    0.5 if tiny else 0.9,
+                    tolerance=0.3 if case.dtype is torch.bfloat16 else 2e-3,
+                    fast_enough=15e-6 if tiny else 0.0,
                 )
     torch.set_num_threads(threads)

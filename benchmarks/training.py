@@ -10,24 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import plain_layers
-from benchmarks.harness import Contender, Row
+from benchmarks import matrix_products, plain_layers
+from benchmarks.harness import OURS, Contender, Row, Workload, nbytes
 from benchmarks.inputs import Source
 from benchmarks.sparse_products import CHANNELS
 from pyhybrid import nn
 from pyhybrid.data import Batch, Collate, EdgeRooted, KHop
 
 LAYERS = (nn.NGNNConv, nn.SSWLConv, nn.DSSGNNConv, nn.GNNAKConv, nn.SUNConv, nn.PPGNConv, nn.I2Conv)
+#: The options of the layers' perceptrons.
+VARIANTS = {
+    "ReLU at depth 1": {"depth": 1, "activation": torch.nn.ReLU},
+    "SiLU at depth 2": {"depth": 2, "activation": torch.nn.SiLU},
+}
+#: For the geometric mean of the layers' ratios to plain torch.
+MEAN_TARGET = 3.5
 _BATCHES, _BATCH_SIZE = 5, 128
 
 
 class Model(torch.nn.Module):
     """Six residual layers between embeddings of the bonds and distances, and a linear readout."""
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, variant: str) -> None:
         super().__init__()
         self.bond, self.distance = torch.nn.Embedding(4, CHANNELS), torch.nn.Embedding(5, CHANNELS)
-        self.layers = torch.nn.ModuleList(kind(CHANNELS, CHANNELS) for _ in range(6))
+        self.layers = torch.nn.ModuleList(kind(CHANNELS, CHANNELS, **VARIANTS[variant]) for _ in range(6))
         self.readout = torch.nn.Linear(CHANNELS, 1)
         torch.nn.init.normal_(self.bond.weight, std=0.3)
 
@@ -46,7 +53,7 @@ class Model(torch.nn.Module):
         return self.readout(x.new_zeros(_BATCH_SIZE, CHANNELS).index_add_(0, owners, plain_layers.pooled(at, x, 0)))
 
 
-def _steps(source: Source, kind: Any) -> dict[str, Contender]:
+def _steps(source: Source, kind: Any, variant: str) -> Workload:
     """Return steps over the same shuffled batches. Only pyhybrid's collates, samples and builds plans."""
     device, collate = torch.get_default_device(), Collate(EdgeRooted(3) if kind.order == 3 else KHop(3))
     chosen = torch.randperm(len(source.graphs))[: _BATCHES * _BATCH_SIZE].view(_BATCHES, -1).tolist()
@@ -61,13 +68,29 @@ def _steps(source: Source, kind: Any) -> dict[str, Contender]:
         at = plain_layers.precomputed(batch.A.shape[0], batch.A.indices, batch.X.indices)
         return at, batch.A.values, batch.X.values.view(batch.X.nnz, -1)[:, 0].clone(), batch.nodes.indices[0]
 
-    ours = Model(kind)
+    ours = Model(kind, variant)
     theirs, inputs = copy.deepcopy(ours), itertools.cycle([prepared(load(part)) for part in graphs])
     loader = map(load, itertools.cycle(graphs))
-    return {
-        "pyhybrid": _stepper(ours, lambda: ours(next(loader))),
+    contenders = {
+        OURS: _stepper(ours, lambda: ours(next(loader))),
         "plain torch": _stepper(theirs, lambda: theirs.plain(*next(inputs))),
     }
+    # A step reads a batch, and reads and writes the parameters and Adam's two moments.
+    state = 3 * nbytes(*ours.parameters())
+    return Workload(
+        contenders, state + nbytes([(graph["edge_index"], graph["edge_attr"]) for graph in graphs[0]]), state
+    )
+
+
+def _beside_its_products(source: Source, kind: Any, variant: str) -> Workload:
+    workload = _steps(source, kind, variant)
+    step = workload.contenders[OURS]
+    batches = [matrix_products.recorded(step) for _ in range(_BATCHES)]
+    replay = matrix_products.replayer(torch.get_default_device())
+    for products in batches:
+        replay(products)
+    turns = itertools.cycle(batches)
+    return workload._replace(contenders={OURS: step}, yardsticks={"its matrix products": lambda: replay(next(turns))})
 
 
 def _stepper(model: Model, predict: Callable[[], Tensor]) -> Contender:
@@ -93,7 +116,14 @@ def sampling(source: Source) -> Iterator[tuple[str, float, float]]:
     yield "3-hop tuples of 12,000 molecules, s", time.perf_counter() - start, 2
 
 
+def step_name(kind: Any, variant: str) -> str:
+    """Return the name of the row that sets a model against plain torch."""
+    return f"training step, {kind.__name__}, {variant}"
+
+
 def rows(source: Source) -> Iterator[Row]:
-    """Yield the workloads."""
-    for kind in LAYERS:
-        yield Row(f"training step, {kind.__name__}", partial(_steps, source, kind), 1.5)
+    """Yield the workloads. A step may take 1.25 times as long as its matrix products alone."""
+    for variant, kind in itertools.product(VARIANTS, LAYERS):
+        name = step_name(kind, variant)
+        yield Row(name, partial(_steps, source, kind, variant), 1.5, 2)
+        yield Row(f"{name}, beside its matrix products", partial(_beside_its_products, source, kind, variant), 0.8)

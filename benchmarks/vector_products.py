@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Contender, Row, compiled, forward_only, with_backward
+from benchmarks.harness import Row, Workload, compiled, forward_only, nbytes, with_backward
 from benchmarks.inputs import Source, random_graph
 from benchmarks.sparse_products import installed
 from pyhybrid import Bilinear, SparseTensor, spmm
@@ -15,7 +15,7 @@ from pyhybrid import Bilinear, SparseTensor, spmm
 _CHANNELS, _DEGREES = 32, [0, 1, 2]
 
 
-def _cross(channels: tuple[int, ...], backward: bool) -> dict[str, Contender]:
+def _cross(channels: tuple[int, ...], backward: bool) -> Workload:
     nodes, product = 10_000, Bilinear.cross()
     row, column = indices = random_graph(nodes, 200_000)
     A = SparseTensor(indices, None, (nodes, nodes))
@@ -36,7 +36,7 @@ def _as_e3nn(features: Tensor) -> Tensor:
     return torch.cat([part.flatten(1) for part in features.split([1, 3, 5], -1)], 1)
 
 
-def _convolution(backward: bool) -> dict[str, Contender]:
+def _convolution(backward: bool) -> Workload:
     nodes, o3 = 800, installed("e3nn.o3")
     row, column = indices = random_graph(nodes, 16_000)
     A, product = SparseTensor(indices, None, (nodes, nodes)), Bilinear.convolution(_DEGREES, _DEGREES, _DEGREES)
@@ -62,7 +62,11 @@ def _convolution(backward: bool) -> dict[str, Contender]:
 
     own = [part.clone().requires_grad_(backward) for part in (a, x, w)]
     other = [part.clone().requires_grad_(backward) for part in (a, _as_e3nn(x), w.flatten(1))]
-    return {"pyhybrid": partial(step, ours, upstream, *own), "e3nn": partial(step, plain, _as_e3nn(upstream), *other)}
+    contenders = {
+        "pyhybrid": partial(step, ours, upstream, *own),
+        "e3nn": partial(step, plain, _as_e3nn(upstream), *other),
+    }
+    return Workload(contenders, nbytes(own, upstream) if backward else nbytes(own))
 
 
 def _one_layout(results: list[Tensor]) -> list[Tensor]:
