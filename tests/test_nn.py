@@ -37,8 +37,14 @@ def formula(layer, A, X):
             rows = torch.nn.Sequential(*steps)(rows)
         return rows.new_zeros(*tuples.shape, rows.shape[1]).index_put((tuples,), rows)
 
-    def product(left, has_left, right, has_right):
-        terms = left[:, :, :, None] * right[:, None]
+    def message(x, e):
+        if isinstance(layer.message, str):
+            return {"product": x * e, "gine": (x + e).clamp_min(0)}[layer.message]
+        return layer.message(x, e)
+
+    def product(left, has_left, right, has_right, edges_left=False):
+        operands = left[:, :, :, None], right[:, None]
+        terms = message(*operands[::-1]) if edges_left else message(*operands)
         return reduced(terms, has_left[..., None] & has_right[:, None], 2, layer.aggr)
 
     def mp(values):
@@ -59,9 +65,9 @@ def formula(layer, A, X):
     if isinstance(layer, nn.NGNNConv):
         return mp(mlp(layer.f, x))
     if isinstance(layer, nn.SSWLConv):
-        return mlp(layer.f, cat(x, mp(x), product(a, edges, x, tuples)))
+        return mlp(layer.f, cat(x, mp(x), product(a, edges, x, tuples, edges_left=True)))
     if isinstance(layer, nn.DSSGNNConv):
-        return mlp(layer.f, cat(mp(x), reduced(a * columns(x), edges, 2, layer.aggr)[:, None]))
+        return mlp(layer.f, cat(mp(x), reduced(message(columns(x), a), edges, 2, layer.aggr)[:, None]))
     if isinstance(layer, nn.PPGNConv):
         return product(mlp(layer.f, x), tuples, mlp(layer.g, x), tuples)
     h = mp(mlp(layer.g, x))

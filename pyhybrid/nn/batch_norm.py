@@ -11,6 +11,7 @@ from pyhybrid._kernels import fused, kernels_for
 from pyhybrid._kernels.walk import accumulator
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing, under_transform
+from pyhybrid.nn.submodules import is_plain
 
 # Below this many values, torch's two calls take less time.
 _FUSED_FROM = 1 << 16
@@ -18,12 +19,27 @@ _FUSED_FROM = 1 << 16
 
 def activated(norm: Any, activation: nn.Module, rows: Tensor) -> Tensor:
     """Return `activation(norm(rows))`."""
-    usual = type(norm) is nn.BatchNorm1d and norm.track_running_stats
+    if not is_plain(norm, nn.BatchNorm1d):
+        return activation(_called(norm, rows))
+    usual = norm.track_running_stats
     usual = usual and norm.weight is not None and norm.bias is not None and norm.momentum is not None
     # torch's module refuses a single row, and so cannot be traced for a count that depends on the data.
     if usual and (torch.compiler.is_compiling() or len(rows) < 2):
         return activation(_written_out(norm, rows))
-    return _with_relu(norm, rows) if usual and fuses(norm, activation, rows) else activation(norm(rows))
+    if usual and is_plain(activation, type(activation)) and fuses(norm, activation, rows):
+        return _with_relu(norm, rows)
+    return activation(_called(norm, rows))
+
+
+def _called(norm: nn.Module, rows: Tensor) -> Tensor:
+    """Call any normalisation. With too few rows for statistics, a batch normalisation takes its running ones."""
+    has_fallback = isinstance(norm, nn.BatchNorm1d) and norm.training and norm.track_running_stats
+    if not has_fallback or torch.compiler.is_compiling() or len(rows) > 1:
+        return norm(rows)
+    try:
+        return norm.eval()(rows)
+    finally:
+        norm.train()
 
 
 def _written_out(norm: Any, rows: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """The layers. `X[i, j]` is node j's feature in the subgraph of root i, and `A[k, j]` is the edge from k to j.
 
 In the formulas, `|` concatenates, `MP(X)_ij = agg_k X_ik·A_kj`, `CP(X)_ij = agg_k A_ik·X_kj`,
-`R(X)_i = pool_j X_ij` and `C(X)_j = pool_i X_ij`.
+`R(X)_i = pool_j X_ij` and `C(X)_j = pool_i X_ij`. A layer's `message` takes the place of `·`.
+
+A new layer subclasses `Layer`, makes its modules in `_build`, and computes on sparse tensors in `_rows`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -12,21 +14,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import aggregate, is_integral
-from pyhybrid._planning.equations import letters
-from pyhybrid._planning.structures import Full
+from pyhybrid._engine.aggregate import is_integral
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
 from pyhybrid.masked import MaskedTensor
-from pyhybrid.nn.mlp import MLP
+from pyhybrid.nn.concatenation import Part, affine, concatenated, spread
+from pyhybrid.nn.messages import Message, product_of
+from pyhybrid.nn.mlp import MLP, Norm, first_map
 from pyhybrid.nn.packing import packed, unpacked
+from pyhybrid.nn.submodules import is_plain, reset_children
 from pyhybrid.sparse import SparseTensor
 
 T = TypeVar("T", SparseTensor, MaskedTensor)
-#: Part of a concatenation: `"ij"` and a row for each tuple, or `"i"` or `"j"` and a row for each node.
-Part = tuple[str, Tensor]
 
 
 class Layer(nn.Module):
@@ -39,9 +39,12 @@ class Layer(nn.Module):
         pool: The reduction of tuples to nodes.
         edge_channels: The size of A's features, to be mapped linearly to that of the messages. Without
             it, A has no values, one weight an edge, or features of the messages' size.
+        message: What a feature `x` sends along an edge with the features `e`: `"product"` for `x * e`, `"gine"` for
+            `relu(x + e)`, or a function or module of `(x, e)`, which gets `[..., channels]` and keeps x's size.
         depth: The number of linear maps in each `MLP`.
-        norm: Their normalisation: `"batch"`, `"layer"` or None.
+        norm: Their normalisation: `"batch"`, `"layer"`, None, or what makes a module from the number of channels.
         activation: Makes their activation's module.
+        dropout: The probability that training zeroes a value after each activation.
     """
 
     #: The number of nodes in a tuple.
@@ -55,17 +58,32 @@ class Layer(nn.Module):
         aggr: str = "sum",
         pool: str = "mean",
         edge_channels: int | None = None,
+        message: Message = "product",
         depth: int = 1,
-        norm: str | None = "batch",
+        norm: Norm = "batch",
         activation: Callable[[], nn.Module] = nn.ReLU,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.in_channels, self.out_channels = checks.size(in_channels, "in_channels"), out_channels
         self.aggr, self.pool = checks.reduction(aggr, "aggr"), checks.reduction(pool, "pool")
-        self._message_channels = self._build(lambda inputs, outputs: MLP(inputs, outputs, depth, norm, activation))
+        self._message_channels = self._build(
+            lambda inputs, outputs: MLP(inputs, outputs, depth, norm, activation, dropout)
+        )
         self.edge = None
         if edge_channels is not None and self._message_channels:
             self.edge = nn.Linear(checks.size(edge_channels, "edge_channels"), self._message_channels)
+        product_of(message)
+        self.message = message
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "message"):  # pickled by 0.1.0
+            self.message = "product"
+
+    def reset_parameters(self) -> None:
+        """Draw new weights, those of a `message` module too, and forget the running statistics."""
+        reset_children(self)
 
     def _build(self, mlp: Callable[[int, int], MLP]) -> int:
         """Make the parameters. Return the size of the features that meet A's."""
@@ -84,22 +102,33 @@ class Layer(nn.Module):
                 f"A has the structural shape {list(shape)} and X has {list(X._structure.shape)}; "
                 f"{type(self).__name__} takes [*batch, n, n] and [*batch{', n' * self.order}]"
             )
-        edges, entries = packed(A), packed(X)
-        wanted = [(), (1,), (self._message_channels,)] if self.edge is None else [(self.edge.in_features,)]
-        if is_integral(edges.dtype) and edges.dtype is not torch.bool:
-            raise InputError(f"A holds {edges.dtype}; embed categories first, or use A.float() if they are weights")
-        if self.edge is not None and not edges.dense_dim and self.edge.in_features == 1:
-            edges = edges.unsqueeze(-1)
-        if tuple(edges.denseshape) not in wanted:
+        entries = packed(X)
+        return unpacked(self._rows(self._edge_features(packed(A), X.dtype), entries), entries, X)
+
+    def _edge_features(self, A: SparseTensor, dtype: torch.dtype) -> SparseTensor:
+        """Check A's values, and return them as the messages take them."""
+        if is_integral(A.dtype) and A.dtype is not torch.bool:
+            raise InputError(f"A holds {A.dtype}; embed categories first, or use A.float() if they are weights")
+        width = A.denseshape[0] if A.dense_dim else 1
+        if self.edge is not None:
+            # An adapter around the linear map need not tell its size.
+            wanted = [getattr(self.edge, "in_features", width)]
+        elif isinstance(self.message, str):
+            wanted = [1, self._message_channels]
+        else:
+            wanted = [width]
+        if A.dense_dim > 1 or width not in wanted:
             raise InputError(
-                f"A has the dense shape {list(edges.denseshape)}, and this layer takes {list(wanted[-1])}; "
+                f"A has the dense shape {list(A.denseshape)}, and this layer takes [{wanted[-1]}]; "
                 "build it with the edge_channels= that fits A, or without it for A with no features"
             )
-        if self.edge is not None:
-            edges = edges.tuplewiseapply(self.edge)
-        elif edges.values is not None and edges.dtype != X.dtype and not torch.is_autocast_enabled(X.device.type):
-            edges = edges.to(X.dtype)
-        return unpacked(self._rows(edges, entries), entries, X)
+        # Only the built-in product knows that no values mean ones, and that a weight serves all channels.
+        if not A.dense_dim and (self.edge is not None or product_of(self.message) is not None):
+            A = A.with_values(A._stored()[:, None])
+        left_to_autocast = A.dtype is not torch.bool and torch.is_autocast_enabled(A.device.type)
+        if A.values is not None and A.dtype != dtype and not left_to_autocast:
+            A = A.to(dtype)
+        return A if self.edge is None else A.tuplewiseapply(self.edge)
 
     def _check(self, X: Any) -> None:
         shape = checks.instance(X, HybridTensor, "X")._structure.shape
@@ -111,9 +140,16 @@ class Layer(nn.Module):
         if len(shape) < self.order or any(size != shape[-1] for size in shape[-self.order :]):
             raise InputError(f"X has the structural shape {list(shape)}; it must end in {self.order} equal sizes")
 
+    def _passed(self, equation: str, x: Any, e: Any, onto: SparseTensor | MaskedTensor | None = None) -> Any:
+        """Reduce the messages of `x` and `e`, which the equation names in that order."""
+        out = contract(equation, x, e, onto=onto, aggr=self.aggr, product=product_of(self.message))
+        if out.ndim != x.ndim or out.shape[-1] != x.shape[-1]:
+            raise InputError(f"message must keep x's {x.shape[-1]} channels, but the result is {list(out.shape)}")
+        return out
+
     def _inside(self, A: SparseTensor, X: SparseTensor) -> SparseTensor:
         """Return MP(X)."""
-        return contract("...ik,...kj->...ij", X, A, onto=X, aggr=self.aggr)
+        return self._passed("...ik,...kj->...ij", X, A, onto=X)
 
     def _pooled(self, X: SparseTensor, kept: str) -> Tensor:
         """Return R(X) for `"i"`, and C(X) for `"j"`."""
@@ -122,45 +158,21 @@ class Layer(nn.Module):
     def _joined(self, X: SparseTensor, *parts: Part) -> Tensor:
         """Return `f` of a concatenation."""
         f: Any = self.f
-        return f.finish(_affine(X, parts, f.linears[0].weight, f.linears[0].bias))
+        first = first_map(f)
+        if first is None:
+            return f(concatenated(X, parts))
+        return f.finish(affine(X, parts, first.weight, first.bias))
 
     def extra_repr(self) -> str:
         """Describe the options."""
-        return f"{self.in_channels}, {self.out_channels}, aggr={self.aggr!r}, pool={self.pool!r}"
+        options = f"{self.in_channels}, {self.out_channels}, aggr={self.aggr!r}, pool={self.pool!r}"
+        if isinstance(self.message, nn.Module) or self.message == "product":
+            return options
+        return f"{options}, message={self.message!r}"
 
 
 def _diagonal(X: SparseTensor) -> Tensor:
     return X.diag([X.sparse_dim - 2, X.sparse_dim - 1])
-
-
-def _spread(X: SparseTensor, labels: str, nodes: Tensor) -> Tensor:
-    """Give each tuple the row of its node `"i"` or `"j"`, or for `"ii"`, only the tuples on the diagonal."""
-    batch = letters(X.sparse_dim - 2)
-    equation = f"{batch}{labels[0]}->{batch}{'ii' if labels == 'ii' else 'ij'}"
-    return aggregate(
-        lookup.plan_onto(equation, X._structure, Full(tuple(nodes.shape[:-1]), X.device)), nodes, None, "sum"
-    )
-
-
-def _affine(X: SparseTensor, parts: Sequence[Part], weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Apply an affine map to a concatenation without making it. Node features are mapped before they are repeated."""
-    blocks = list(zip(parts, weight.chunk(len(parts), 1), strict=True))
-    total = None
-    for kind in ("i", "j"):
-        chosen = [(rows, block) for (labels, rows), block in blocks if labels == kind]
-        if chosen:
-            nodes, matrix = (torch.cat(side, -1) for side in zip(*chosen, strict=True))
-            term, bias = _spread(X, kind, F.linear(nodes, matrix, bias)), None
-            total = term if total is None else total.add_(term)
-    for (labels, rows), block in blocks:
-        if labels == "ij":
-            total = (
-                F.linear(rows, block, bias)
-                if total is None
-                else total.addmm_(rows.to(total.dtype), block.T.to(total.dtype))
-            )
-    assert total is not None
-    return total
 
 
 class NGNNConv(Layer):
@@ -186,7 +198,7 @@ class I2Conv(NGNNConv):
     order = 3
 
     def _inside(self, A: SparseTensor, X: SparseTensor) -> SparseTensor:
-        return contract("...ijk,...kl->...ijl", X, A, onto=X, aggr=self.aggr)
+        return self._passed("...ijk,...kl->...ijl", X, A, onto=X)
 
 
 class SSWLConv(Layer):
@@ -197,7 +209,7 @@ class SSWLConv(Layer):
         return self.in_channels
 
     def _rows(self, A: SparseTensor, X: SparseTensor) -> Tensor:
-        across = contract("...ik,...kj->...ij", A, X, onto=X, aggr=self.aggr)
+        across = self._passed("...kj,...ik->...ij", X, A, onto=X)
         return self._joined(X, *[("ij", part._stored()) for part in (X, self._inside(A, X), across)])
 
 
@@ -213,7 +225,7 @@ class DSSGNNConv(Layer):
         # A plain operand has as many batch dims as the other one.
         if X.sparse_dim > A.sparse_dim:
             A = A[(None,) * (X.sparse_dim - A.sparse_dim)]
-        shared = contract("...jk,...k->...j", A, nodes, aggr=self.aggr)
+        shared = self._passed("...k,...jk->...j", nodes, A)
         return self._joined(X, ("ij", self._inside(A, X)._stored()), ("j", shared))
 
 
@@ -242,19 +254,26 @@ class SUNConv(Layer):
         return width
 
     def _rows(self, A: SparseTensor, X: SparseTensor) -> Tensor:
-        H, own, first = self._inside(A, self.g(X)), _diagonal(X), self.f.linears[0]
+        H, own = self._inside(A, self.g(X)), _diagonal(X)
         pooled = [("j", self._pooled(X, "j")), ("i", self._pooled(X, "i")), ("j", self._pooled(H, "j"))]
         parts = [("ij", X._stored()), ("i", own), ("j", own), ("ij", H._stored()), *pooled]
-        # L and f's first map are multiplied into one. On the diagonal, everything is a node's feature.
-        on, off = self.on_diagonal, self.off_diagonal
+        # On the diagonal, everything is a node's feature.
         nodes = torch.cat([own, own, own, _diagonal(H), *[part for _, part in pooled]], -1)
+        first, on, off = first_map(self.f), self.on_diagonal, self.off_diagonal
+        if first is None or not all(is_plain(linear, nn.Linear) and linear.bias is not None for linear in (on, off)):
+            is_diagonal = X._diagonal_flags()[:, None]
+            return self.f(torch.where(is_diagonal, spread(X, "ii", on(nodes)), off(concatenated(X, parts))))
+        # L and f's first map are multiplied into one.
         change = F.linear(nodes, first.weight @ (on.weight - off.weight), first.weight @ (on.bias - off.bias))
-        total = _affine(X, parts, first.weight @ off.weight, first(off.bias))
-        return self.f.finish(total.add_(_spread(X, "ii", change)))
+        total = affine(X, parts, first.weight @ off.weight, first(off.bias))
+        return self.f.finish(total.add_(spread(X, "ii", change)))
 
 
 class PPGNConv(Layer):
-    """Provably powerful graph network: `agg_k f(X_ik)·g(X_kj)`. It reads the graph from X alone, and ignores `A`."""
+    """Provably powerful graph network: `agg_k f(X_ik)·g(X_kj)`. It reads the graph from X alone, and ignores `A`.
+
+    Its `message` gets `f(X_ik)` as `x`, and `g(X_kj)` as `e`.
+    """
 
     def _build(self, mlp: Callable[[int, int], MLP]) -> int:
         self.f, self.g = mlp(self.in_channels, self.out_channels), mlp(self.in_channels, self.out_channels)
@@ -265,4 +284,4 @@ class PPGNConv(Layer):
         self._check(X)
         entries = packed(X)
         left, right = (unpacked(mlp(entries._stored()), entries, X) for mlp in (self.f, self.g))
-        return contract("...ik,...kj->...ij", left, right, onto=left, aggr=self.aggr)
+        return self._passed("...ik,...kj->...ij", left, right, onto=left)
