@@ -213,6 +213,7 @@ A, X = SparseTensor([[0, 1], [1, 0]]), SparseTensor([[0, 1], [0, 1]], torch.ones
         (lambda: nn.MLP(2, 4)(MaskedTensor(torch.ones(2, 2))), "dense dim of 2"),
         (lambda: nn.MLP(2, 4, activation=torch.relu), "pass a class"),
         (lambda: nn.NGNNConv(3, 4)(A.long(), X), "embed categories"),
+        (lambda: nn.NGNNConv(3, 4)(A, X.with_fill(1)), "to_masked"),
         (lambda: nn.pool_tuples(X[0], A), "not tuples"),
         (lambda: nn.pool_nodes(X, A), "pool_tuples first"),
     ],

@@ -81,9 +81,9 @@ class MLP(nn.Module):
         # Batch normalisation would subtract a bias again.
         bias = not isinstance(norms[0], nn.BatchNorm1d)
         self.linears: Any = nn.ModuleList(nn.Linear(width, out_channels, bias=bias) for width in widths)
-        self.norms = nn.ModuleList(norms)
-        self.activations = nn.ModuleList(activation() for _ in widths)
-        self.dropout = nn.Dropout(dropout)
+        self.norms: nn.ModuleList = nn.ModuleList(norms)
+        self.activations: nn.ModuleList = nn.ModuleList(activation() for _ in widths)
+        self.dropout: nn.Module = nn.Dropout(dropout)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
