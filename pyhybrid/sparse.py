@@ -202,6 +202,10 @@ class SparseTensor(TensorLike[Pattern]):
         """Convert two sparse dims to `torch_sparse.SparseTensor`. Gradients flow back to the values."""
         return interop.to_torch_sparse(self)
 
+    def to_sparse(self) -> Self:
+        """Return this tensor, as torch does for a sparse one, so that code can take either class."""
+        return self
+
     def to_masked(self) -> Any:
         """Return a MaskedTensor of the whole shape, valid at the stored entries, or with a fill value everywhere.
 

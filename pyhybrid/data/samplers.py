@@ -1,6 +1,6 @@
 """Tuple samplers. Each takes the adjacency matrix of a whole batch, and the number of nodes in each of its graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,16 @@ from pyhybrid._kernels.torch.index import expand
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
 from pyhybrid.checks import InputError
-from pyhybrid.contraction import contract
 from pyhybrid.sparse import SparseTensor
 
 Sizes = Sequence[int] | Tensor | None
+
+# The peak memory for each tuple, temporaries included. tests/test_batch_memory.py compares them with the process's.
+_BYTES_FOR_A_NEAR_PAIR = 112
+_BYTES_FOR_A_TRIPLE = 68
+_BYTES_FOR_A_PATH = 84
+_BYTES_FOR_A_RESISTANCE = 128
+_FEWER_HOPS = "use fewer hops, or smaller graphs"
 
 
 def _edges(A: SparseTensor) -> Pattern:
@@ -23,16 +29,25 @@ def _edges(A: SparseTensor) -> Pattern:
     return A._structure
 
 
-def _distances(edges: Tensor, nodes: int, hops: int) -> Tensor:
+def _refusal(bytes_each: int, remedy: str, held: int = 0) -> Callable[[int], None]:
+    """Return a function that raises if a number of tuples cannot fit on the CPU, beside the bytes `held`."""
+
+    def require(count: int) -> None:
+        memory.require(held + bytes_each * count, torch.device("cpu"), f"the first {count:,} tuples", remedy)
+
+    return require
+
+
+def _distances(edges: Tensor, nodes: int, hops: int, require: Callable[[int], None]) -> Tensor:
     from pyhybrid._kernels.numba import search  # importing Numba takes a while
 
-    return search.distances(edges.cpu(), nodes, hops).to(edges.device)
+    return search.distances(edges.cpu(), nodes, min(hops, nodes), require).to(edges.device)
 
 
 class _Pairs:
     """All pairs of nodes within each graph, in order."""
 
-    def __init__(self, edges: Pattern, sizes: Sizes) -> None:
+    def __init__(self, edges: Pattern, sizes: Sizes, bytes_each: int) -> None:
         nodes, device = edges.shape[0], edges.device
         self.sizes = checks.indices([nodes] if sizes is None else sizes, "sizes", ("graphs",)).to(device, torch.int64)
         if (self.sizes < 0).any() or self.sizes.sum() != nodes:
@@ -40,7 +55,10 @@ class _Pairs:
                 f"sizes must count the nodes of each graph, {nodes} in all; they add to {self.sizes.sum()}"
             )
         count = int(self.sizes.double().square().sum())
-        memory.require(64 * count, device, f"all {count:,} pairs", "use KHop, or pass the sizes of the graphs")
+        remedy = "use KHop, or " + ("pass the sizes of the graphs" if sizes is None else "fewer or smaller graphs")
+        memory.require(bytes_each * count, device, f"all {count:,} pairs", remedy)
+        #: The search runs on the CPU, wherever the pairs are. It lists three int64 for each.
+        self.require_search = _refusal(24, remedy)
         starts, lengths = (
             part.repeat_interleave(self.sizes) for part in (self.sizes.cumsum(0) - self.sizes, self.sizes)
         )
@@ -72,7 +90,7 @@ class KHop:
     def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
         """Return the tuples as `[nodes, nodes]`, int64."""
         edges = _edges(A)
-        found = _distances(edges.tensor, edges.shape[0], int(self.hops))
+        found = _distances(edges.tensor, edges.shape[0], int(self.hops), _refusal(_BYTES_FOR_A_NEAR_PAIR, _FEWER_HOPS))
         return SparseTensor(found[:2], found[2].clone(), edges.shape)
 
 
@@ -94,9 +112,14 @@ class EdgeRooted:
 
     def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
         """Return the tuples as `[nodes, nodes, nodes, 2]`, int64."""
-        # Counted back from the cap, a distance that is absent from the union is rightly 0.
-        near, edges = KHop(self.hops)(A).unsqueeze(-1) - (self.hops + 1), SparseTensor(A.indices, None, A.sparseshape)
-        return contract("ij,ik->ijk", edges, near).catvalue(contract("ij,jk->ijk", edges, near)) + (self.hops + 1)
+        from pyhybrid._kernels.numba import search  # importing Numba takes a while
+
+        edges, near = _edges(A), KHop(self.hops)(A)
+        pairs, depths = near._structure.tensor.cpu(), near._stored().cpu()
+        require = _refusal(_BYTES_FOR_A_TRIPLE, _FEWER_HOPS, held=_BYTES_FOR_A_NEAR_PAIR * near.nnz)
+        nodes = edges.shape[0]
+        triples, values = search.around_edges(edges.tensor.cpu(), pairs, depths, nodes, int(self.hops) + 1, require)
+        return SparseTensor(triples.to(A.device), values.to(A.device), (nodes,) * 3)
 
 
 @dataclass(frozen=True)
@@ -118,8 +141,9 @@ class ShortestPaths:
     def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
         """Return the tuples as `[nodes, nodes]`, int64."""
         edges = _edges(A)
-        pairs, nodes = _Pairs(edges, sizes), edges.shape[0]
-        found = _distances(edges.tensor, nodes, nodes if self.cutoff is None else int(self.cutoff))
+        pairs, nodes = _Pairs(edges, sizes, _BYTES_FOR_A_PATH), edges.shape[0]
+        hops = nodes if self.cutoff is None else int(self.cutoff)
+        found = _distances(edges.tensor, nodes, hops, pairs.require_search)
         values = pairs.holding(found, found[2], -1 if self.cutoff is None else self.cutoff + 1)
         return SparseTensor(pairs.indices, values, edges.shape)
 
@@ -138,10 +162,11 @@ class Resistance:
     def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
         """Return the tuples as `[nodes, nodes]`, of torch's default dtype."""
         edges = _edges(A)
-        pairs, nodes = _Pairs(edges, sizes), edges.shape[0]
+        pairs, nodes = _Pairs(edges, sizes, _BYTES_FOR_A_RESISTANCE), edges.shape[0]
         both = torch.cat([edges.tensor, edges.tensor.flip(0)], 1)
         one = torch.ones((), dtype=torch.float64, device=edges.device)
-        adjacent, joined = pairs.holding(both, one, 0), pairs.holding(_distances(both, nodes, nodes), one, 0)
+        adjacent = pairs.holding(both, one, 0)
+        joined = pairs.holding(_distances(both, nodes, nodes, pairs.require_search), one, 0)
         values, starts = torch.empty_like(adjacent), pairs.sizes.square().cumsum(0) - pairs.sizes.square()
         for size in pairs.sizes.unique().tolist():
             places = starts[pairs.sizes == size, None, None] + torch.arange(size**2, device=one.device).view(size, size)

@@ -1,5 +1,6 @@
-"""Breadth-first search from every node of a graph."""
+"""Breadth-first search from every node of a graph, and the union of what the two ends of each edge reach."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,11 +43,14 @@ def _search(
             ends[root] = tail
 
 
-def distances(edges: Tensor, nodes: int, hops: int) -> Tensor:
-    """Return `[3, pairs]`: each root, in order, a node at most `hops` edges on from it, and their distance."""
-    memory.require(64 * nodes, CPU, f"a search of {nodes:,} nodes", "check the number of nodes")
-    pointers, targets, *_ = group(edges[0], nodes, edges[1], edges[1])
+def distances(edges: Tensor, nodes: int, hops: int, require: Callable[[int], None]) -> Tensor:
+    """Return `[3, pairs]`: each root, in order, a node at most `hops` edges on from it, and their distance.
+
+    `require` is told how many pairs have been counted so far, and raises if they will not fit.
+    """
     parts = parts_for(20 * nodes)
+    memory.require((32 + 16 * parts) * nodes, CPU, f"a search of {nodes:,} nodes", "check the number of nodes")
+    pointers, targets, *_ = group(edges[0], nodes, edges[1], edges[1])
     scratch = empty(parts * nodes).fill_(-1), empty(parts * nodes)
     ends, begin, total = empty(nodes), 0, 0
     while begin < nodes:
@@ -55,7 +59,59 @@ def distances(edges: Tensor, nodes: int, hops: int) -> Tensor:
         )
         _search(parts, pointers, targets, hops, begin, end, *scratch, ends, None)
         begin, total = end, total + int(ends[begin:end].sum())
-        memory.require(80 * total, CPU, f"the first {total:,} tuples", "use fewer hops, or smaller graphs")
+        require(total)
     out = empty((3, total))
     _search(parts, pointers, targets, hops, 0, nodes, *scratch, torch.cumsum(ends, 0), out)
     return out
+
+
+@Kernel
+def _merge(
+    part: int, parts: int, sources: Any, targets: Any, pointers: Any, near: Any, depths: Any, far: int,
+    ends: Any, triples: Any, values: Any,
+) -> None:  # fmt: skip
+    """Count in `ends` the nodes near either end of each edge, or given those counts' running sum, list them."""
+    start, stop = share(length(sources), part, parts)
+    for edge in range(start, stop):
+        source, target = sources[edge], targets[edge]
+        left, left_end = pointers[source], pointers[source + 1]
+        right, right_end = pointers[target], pointers[target + 1]
+        slot = 0
+        if triples is not None and edge > 0:
+            slot = ends[edge - 1]
+        while left < left_end or right < right_end:
+            from_left = left < left_end and (right == right_end or near[left] <= near[right])
+            from_right = right < right_end and (left == left_end or near[right] <= near[left])
+            if triples is not None:
+                total = length(triples) // 3
+                triples[slot], triples[total + slot] = source, target
+                triples[2 * total + slot] = near[left] if from_left else near[right]
+                values[2 * slot] = depths[left] if from_left else far
+                values[2 * slot + 1] = depths[right] if from_right else far
+            left += from_left
+            right += from_right
+            slot += 1
+        if triples is None:
+            ends[edge] = slot
+
+
+def around_edges(
+    edges: Tensor, pairs: Tensor, depths: Tensor, nodes: int, far: int, require: Callable[[int], None]
+) -> tuple[Tensor, Tensor]:
+    """Return each edge with each node that one of its ends is paired with, `[3, triples]`, and the two distances.
+
+    `pairs` are sorted and have the distances `depths`. An end that lacks the node gets `far`. `require` is told a
+    lower bound on the number of triples and then the number itself, and raises if they will not fit.
+    """
+    pointers = torch.searchsorted(pairs[0], torch.arange(nodes + 1, device=CPU))
+    fewest = int(pointers.diff()[edges].amax(0).sum())
+    require(fewest)
+    parts = parts_for(4 * fewest, per_thread=8)
+    arguments = edges[0], edges[1], pointers, pairs[1], depths, far
+    ends = empty(edges.shape[1])
+    _merge(parts, *arguments, ends, None, None)
+    total = int(ends.sum())
+    require(total)
+    triples, values = empty((3, total)), empty((total, 2))
+    _merge(parts, *arguments, ends.cumsum(0), triples, values)
+    return triples, values
