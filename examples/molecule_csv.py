@@ -24,6 +24,12 @@ BOND_CATEGORIES = len(_BONDS) + 1
 
 _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+#: The words, in a column's name, that mark identifiers. pandas calls a saved index "Unnamed: 0".
+_ID_WORD = re.compile(r"(c|s|mol|cpd|compound)?ids?|idx|index|identifier|key|row|serial|entry|unnamed|nsc|cas|molregno")
+#: These do so only as the whole name or its end, unlike in "number of rings".
+_ID_ENDING = re.compile(r"(^|(compound|molecule|mol|sample|record|catalog|catalogue|reg) )(#|no|nr|num|number)$")
+#: From this many rows on, whole numbers that hardly repeat are no coincidence.
+_ROWS_TO_KNOW_IDS = 10
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -83,7 +89,7 @@ def read_molecules(
     Args:
         path: The file.
         target: The column to predict, by name in any letter case or by number from 1. Not needed if
-            only one column is numeric.
+            only one column is numeric, and that one does not look like identifiers.
         smiles: The SMILES column, likewise. By default it is found by its name, or else by its content.
         decimal: The decimal mark, `"."` or `","`. Needed only if the values leave it open, as 1,234 does.
 
@@ -109,6 +115,11 @@ def _dataset(text: str, target: str | int | None, smiles: str | int | None, deci
     structures = _smiles_column(names, rows) if smiles is None else _column(names, smiles, "--smiles")
     targets = _target_column(names, rows) if target is None else _column(names, target, "--target")
     values = _values(rows, targets, decimal, delimiter)
+    if target is None and _are_ids(names[targets], [value for value in values if value is not None]):
+        raise CsvError(
+            f"the only numeric column, {_listed(names, [targets])}, looks like identifiers; "
+            f"add a column to predict, or if this is one, pass --target {targets + 1}"
+        )
 
     molecules, skipped = [], []
     for row, value in zip(rows, values, strict=True):
@@ -238,6 +249,17 @@ def _target_column(names: list[str], rows: list[_Row]) -> int:
     data = [row for row in rows[:_SAMPLE_ROWS] if _is_data(row)] + rows[_SAMPLE_ROWS:]
     found = [n for n in range(len(names)) if any(_is_number(row.cell(n)) for row in data)]
     return _only(names, found, "numbers", "--target")
+
+
+def _are_ids(name: str, numbers: list[float]) -> bool:
+    """Tell by its name, or by whole numbers that hardly repeat, whether a column may only label the rows."""
+    # Fractions are measurements, even under a name such as "refractive index".
+    if not all(number.is_integer() for number in numbers):
+        return False
+    words = re.findall(r"[a-z]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if any(map(_ID_WORD.fullmatch, words)) or _ID_ENDING.search(" ".join(words)):
+        return True
+    return len(numbers) >= _ROWS_TO_KNOW_IDS and len(set(numbers)) >= 0.8 * len(numbers)
 
 
 def _number(cell: str, decimal: str) -> float | None:

@@ -27,8 +27,13 @@ class Splits(NamedTuple):
     bonds: int
 
 
-def from_csv(path: str | Path, target: str | None, smiles: str | None, decimal: str | None, seed: int) -> Splits:
-    """Read a table as `read_molecules` does, print the rows that it skips, and hold out a random tenth."""
+def from_csv(
+    path: str | Path, target: str | None, smiles: str | None, decimal: str | None, seed: int, validate: bool = False
+) -> Splits:
+    """Read a table as `read_molecules` does, and print the rows that it skips.
+
+    A random tenth is held out, and with `validate` another tenth is for validation.
+    """
     molecules, skipped, name = read_molecules(path, target, smiles, decimal)
     print(f"{path}: {len(molecules)} molecules, target: {name}, skipped rows: {len(skipped)}")
     for row in skipped:
@@ -38,10 +43,13 @@ def from_csv(path: str | Path, target: str | None, smiles: str | None, decimal: 
 
     order = torch.randperm(len(molecules), generator=torch.Generator().manual_seed(seed))
     shuffled = [molecules[n] for n in order.tolist()]
-    test, train = shuffled[: len(shuffled) // 10], shuffled[len(shuffled) // 10 :]
+    tenth = len(shuffled) // 10
+    test, train, validation = shuffled[:tenth], shuffled[tenth:], None
+    if validate:
+        validation, train = train[:tenth], train[tenth:]
     if all(molecule.y == train[0].y for molecule in train):
         raise SplitError(f"the target is {train[0].y:g} for every training molecule, so there is nothing to learn")
-    return Splits(train, None, test, name, ATOM_CATEGORIES, BOND_CATEGORIES)
+    return Splits(train, validation, test, name, ATOM_CATEGORIES, BOND_CATEGORIES)
 
 
 def from_zinc(folder: str | Path) -> Splits:

@@ -40,7 +40,8 @@ def molecule(atoms):
 
 def results():
     """Return every model's gradients and errors, on as many processes as there are."""
-    from molecule_model import LAYERS, MoleculeGNN, Trainer
+    from molecule_model import LAYERS, MoleculeGNN
+    from molecule_training import Trainer
 
     torch.manual_seed(0)
     molecules, found = [molecule(atoms) for atoms in (5, 1, 7, 4, 6)], {}
@@ -71,7 +72,7 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
 
 def test_the_example_under_torchrun(capsys):
     require("rdkit"), require("matplotlib")
-    Path("chains.csv").write_text("".join(f"{'C' * length},{length}\n" for length in range(1, 24)))
+    Path("chains.csv").write_text("".join(f"{'C' * length},{length}.5\n" for length in range(1, 24)))
     options = ["--csv", "chains.csv", "--layer", "ppgn", "--epochs", "2", "--width", "8", "--batch-size", "5"]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cpu_only
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LAYERS = ["ngnn", "sswl", "dssgnn", "gnnak", "sun", "ppgn", "i2"]
 SMALL = ["--epochs", "1", "--width", "8", "--layers", "1"]
-CHAINS = "".join(f"{'C' * length},{length}\n" for length in range(1, 13))
+CHAINS = "".join(f"{'C' * length},{length}.5\n" for length in range(1, 13))
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +109,34 @@ def test_bad_rows_are_named(reader, write):
     ]
 
 
+def column(header, values):
+    return header + "".join(f"{'C' * (number + 1)},{value}\n" for number, value in enumerate(values))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        column("", range(1, 13)),
+        column("smiles,compound\n", [905, 17, 4411, 23, 88, 1200, 17, 64, 310, 5, 77]),
+        column("smiles,n\n", [f"{number}.0" for number in range(12)]),
+        *[column(f"smiles,{name}\n", [7, 7, 3]) for name in ("ID", "mol_id", "PubChemCID", "No.", "#", "Unnamed: 0")],
+    ],
+)
+def test_identifiers_are_a_target_only_on_request(reader, write, text):
+    with pytest.raises(reader.CsvError, match=r"looks like identifiers; .* --target 2"):
+        reader.read_molecules(write(text))
+    assert len(reader.read_molecules(write(text), 2).molecules) == text.count("C,")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("refractive index", [1.25, 1.5]), ("number of rings", [0, 1, 2] * 4), ("acid", [0, 1] * 6), ("lipid no", [1, 2])],
+)
+def test_measurements_are_not_taken_for_identifiers(reader, write, name, values):
+    data = reader.read_molecules(write(column(f"smiles,{name}\n", values)))
+    assert [molecule.y.item() for molecule in data.molecules] == values
+
+
 @pytest.mark.parametrize("row", ["C(,1", "CC,n/a"])
 def test_a_bad_first_row_is_not_a_header(reader, write, row):
     assert [skipped.text for skipped in reader.read_molecules(write(f"{row}\nCCO,1\nCC,2\n")).skipped] == [row]
@@ -175,6 +203,13 @@ def test_a_missing_file(example):
         (["--device", "cuda:99"], "there is no cuda:99"),
         (["--zinc", "zinc", "--csv", "a.csv"], "not allowed with"),
         (["--zinc", "zinc", "--target", "y"], "do not go with --zinc"),
+        (["--layer", "i2", "--all-pairs"], "runs on triples"),
+        (["--dropout", "1"], "below 1"),
+        (["--weight-decay", "-1"], "at least 0"),
+        (["--minutes", "0"], "above 0"),
+        (["--resume"], "needs --checkpoint"),
+        (["--resume", "--checkpoint", "run.pt"], "there is no run.pt"),
+        (["--checkpoint", "absent/run.pt"], "no folder 'absent'"),
     ],
 )
 def test_bad_options(example, capsys, options, message):
