@@ -1,14 +1,16 @@
 """Measures the memory that a cached value keeps alive."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Hashable, Iterable
 
+import torch
 from torch import Tensor
 
 from pyhybrid._runtime import private
 
 #: What the Python objects around one cached value take, roughly.
 _OVERHEAD = 2048
-_LEAVES = frozenset({int, bool, float, str, type(None), slice})
+_LEAVES = frozenset({int, bool, float, str, type(None), slice, torch.dtype, torch.device})
 
 
 class Footprint:
@@ -26,21 +28,22 @@ class Footprint:
         """Count what `value` reaches and was not counted before, and return that. A view counts as its storage."""
         before = self.nbytes
         self.nbytes += _OVERHEAD
-        pending, seen = [value], set()
+        pending: list[Iterable[object]] = [(value,)]
+        seen = set()
         while pending:
-            part = pending.pop()
-            if type(part) in _LEAVES or id(part) in seen:
-                continue
-            seen.add(id(part))
-            if isinstance(part, Tensor):
-                self._add_tensor(part)
-            elif isinstance(part, tuple | list):
-                pending.extend(part)
-            elif isinstance(part, dict):
-                self.dicts[id(part)] = part
-                pending.extend(part.values())
-            else:
-                pending.extend(_attributes(part))
+            for part in pending.pop():
+                if type(part) in _LEAVES or id(part) in seen:
+                    continue
+                seen.add(id(part))
+                if isinstance(part, (tuple, list)):
+                    pending.append(part)
+                elif isinstance(part, Tensor):
+                    self._add_tensor(part)
+                elif isinstance(part, dict):
+                    self.dicts[id(part)] = part
+                    pending.append(list(part.values()))  # a copy, as other threads may add to it
+                else:
+                    pending.append(_attributes(part))
         return self.nbytes - before
 
     def _add_tensor(self, tensor: Tensor) -> None:
@@ -63,5 +66,9 @@ def _attributes(thing: object) -> list[object]:
     # A torch_sparse matrix that a walk keeps is an ordinary object that holds tensors, as ours are.
     if isinstance(thing, Unmeasured) or not kind.__module__.startswith(("pyhybrid.", "torch_sparse.")):
         return []
-    slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
-    return [getattr(thing, name, None) for name in slots] + list(getattr(thing, "__dict__", {}).values())
+    return [getattr(thing, name, None) for name in _slots(kind)] + list(getattr(thing, "__dict__", {}).values())
+
+
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
