@@ -136,6 +136,12 @@ def test_positions_of_edges_follow_them(nodes):
     assert batch.unbatch()[1]["rev_edge_index"].tolist() == [1, 0, 3, 2]
 
 
+def test_increments_reach_only_node_numbers_and_do_not_overflow():
+    fields = {"root_index": tensor([1], dtype=torch.int8), "refractive_index": tensor([1.5]), "z": torch.ones(200)}
+    batch = Collate()([require("torch_geometric.data").Data(edge_index=tensor([[0], [1]]), **fields)] * 2)
+    assert (batch.root_index.tolist(), batch.refractive_index.tolist()) == ([1, 201], [1.5, 1.5])
+
+
 def test_a_bipartite_increment_is_refused():
     class Bipartite(require("torch_geometric.data").Data):
         def __inc__(self, key, *arguments, **keywords):

@@ -222,7 +222,8 @@ class Collate:
         batch.sizes = [graph.nodes for graph in records]
         total = sum(batch.sizes)
         device = records[0].fields["edge_index"].device
-        memory.require(_BYTES_FOR_A_NODE * total, device, f"a batch of {total:,} nodes", "number the nodes from 0")
+        remedy = "check num_nodes, number each graph's nodes from 0 without gaps, or batch fewer graphs"
+        memory.require(_BYTES_FOR_A_NODE * total, device, f"a batch of {total:,} nodes", remedy)
 
         batch._fields = self._joined(records)
         order = EdgeOrder(batch._fields["edge_index"], total)

@@ -128,10 +128,8 @@ def _is_per_edge(
         return name in declared
     if fields[name].counts() != counts or _describes_other_pairs(name, fields):
         return False
-    if is_named_for_edges(name):
-        return True
-    if _NODE_NAME.search(name):
-        return False
+    if is_named_for_edges(name) != bool(_NODE_NAME.search(name)):
+        return is_named_for_edges(name)
     could_be_per_node, could_be_fixed = counts == sizes, len(set(counts)) == 1
     return None if could_be_per_node or could_be_fixed else True
 

@@ -16,6 +16,7 @@ from pyhybrid.data.graphs import Graph, holds_nodes
 STACKED = -1
 #: In `Field.lengths`: the graph has no nodes or no edges, and left the field out.
 ABSENT = -2
+_TOO_NARROW_TO_SHIFT = (torch.uint8, torch.int8, torch.int16)
 
 
 class Field(NamedTuple):
@@ -108,6 +109,7 @@ def join(name: str, graphs: Sequence[Graph], optional: Sequence[bool]) -> Field:
     dim = dim or 0
     if offsets is not None:
         offsets = offsets.to(parts[0].device)
+        parts = [part.long() if part.dtype in _TOO_NARROW_TO_SHIFT else part for part in parts]
         parts = [part + offset for part, offset in zip(parts, offsets, strict=True)]
     # An empty tensor is often made without its other sizes.
     filled = [part for part, length in zip(parts, lengths, strict=True) if length] or parts[:1]

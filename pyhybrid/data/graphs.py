@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pyhybrid import checks
@@ -34,10 +35,13 @@ class Graph(NamedTuple):
         """Return what this graph adds to the field in the graphs that follow it."""
         if not self.has_rules:
             return 0
-        # PyG would count the nodes again, and miss the isolated ones that only `z` shows.
+        value = self.fields[name]
         if holds_nodes(name) and "batch" not in name and not self.has_own_increments:
-            return self.nodes
-        return self.source.__inc__(name, self.fields[name], self._store)
+            # PyG's rule, except that it would count the nodes again and miss the isolated ones that only `z` shows,
+            # and that it would add them to a `refractive_index` too.
+            dtype = torch.as_tensor(value).dtype
+            return 0 if dtype.is_floating_point or dtype is torch.bool else self.nodes
+        return self.source.__inc__(name, value, self._store)
 
     def increments_by_edges(self, name: str) -> bool:
         """Tell whether a field holds positions in `edge_index`, which is so if its increment counts the edges."""
