@@ -86,7 +86,8 @@ class MaskedTensor(TensorLike[Mask]):
         tensor([[1, 2],
                 [3, 0]])
         """
-        data, given = checks.tensor(data, "data"), checks.tensor(lengths, "lengths")
+        data = checks.tensor(data, "data")
+        given = checks.tensor(lengths, "lengths")
         table = checks.indices(given[:, None] if given.ndim == 1 else given, "lengths", ("batch", "dims")).to(
             data.device
         )
@@ -111,7 +112,8 @@ class MaskedTensor(TensorLike[Mask]):
 
     def _result(self, structure: Mask, values: Tensor, zeroed: bool = False) -> Self:
         other = super()._like(structure, values)
-        other._zeroed, other._padvalue = _version(values) if zeroed else None, 0.0
+        other._zeroed = _version(values) if zeroed else None
+        other._padvalue = 0.0
         return other
 
     def _overwritten(self, result: Self) -> Self:
@@ -141,7 +143,7 @@ class MaskedTensor(TensorLike[Mask]):
     @property
     def masked_dim(self) -> int:
         """The number of masked dims."""
-        return len(self._structure.shape)
+        return self._structural_dim
 
     @property
     def maskedshape(self) -> torch.Size:

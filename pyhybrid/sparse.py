@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
@@ -18,9 +19,10 @@ from pyhybrid._planning.plan import Shape
 from pyhybrid._planning.planner import label_sizes
 from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.memory import TOO_DENSE
-from pyhybrid._tensor import display, interop
+from pyhybrid._runtime.modes import tracing
+from pyhybrid._tensor import display, interop, unsigned
 from pyhybrid._tensor.base import CLASSES
+from pyhybrid._tensor.unsorted import Unsorted
 from pyhybrid.checks import Dims, InputError
 
 _FLIPPED = "if indices has one row an entry, pass indices.T or use SparseTensor.from_points"
@@ -39,6 +41,11 @@ def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str)
     return pattern, [None if part is None else aggregate(plan, part, None, reduction) for part in values]
 
 
+def _must_follow(values: Tensor | None, listing: Pattern) -> bool:
+    """Tell whether values are a parameter that sorting would copy. A traced graph sorts it afresh in each run."""
+    return isinstance(values, Parameter) and not is_integral(values.dtype) and not (listing.canonical or tracing())
+
+
 @lookup.derivation
 def _claimed_canonical(listing: Pattern) -> Pattern:
     if not listing.canonical:
@@ -51,7 +58,7 @@ class SparseTensor(TensorLike[Pattern]):
 
     Args:
         indices: Integer coordinates, `[sparse_dim, nnz]`: one column an entry, in any order. See also `from_points`.
-        values: `[nnz, *denseshape]`. None counts as ones.
+        values: `[nnz, *denseshape]`. None counts as ones. A `Parameter` is followed as it is trained.
         shape: The whole shape, or the sparse sizes alone. By default, the smallest that holds the indices.
         is_coalesced: Claims that the indices are sorted and distinct. A false claim is an error.
         reduce: How the values of duplicate indices are merged.
@@ -77,7 +84,8 @@ class SparseTensor(TensorLike[Pattern]):
         reduction = checks.reduction(reduce, "reduce")
         coordinates = checks.indices(indices, "indices", ("sparse_dim", "nnz"))
         if values is not None:
-            given, values = values, checks.tensor(values, "values")
+            given = values
+            values = checks.tensor(given, "values")
             if not isinstance(given, Tensor):
                 values = values.to(coordinates.device)
             elif not isinstance(indices, Tensor):
@@ -86,7 +94,11 @@ class SparseTensor(TensorLike[Pattern]):
         listing = Pattern.of(coordinates, sparse_shape, "indices")
         if is_coalesced:
             listing = lookup.pattern_from(_claimed_canonical, [listing], listing.shape, listing.rows[0])
-        self._structure, (self._values,) = coalesced(listing, [values], reduction)
+        if _must_follow(values, listing):
+            self._structure, _ = coalesced(listing, [], reduction)
+            self._unsorted = Unsorted(listing, values, reduction)
+        else:
+            self._structure, (self._values,) = coalesced(listing, [values], reduction)
         if fill_value is not None:
             self._fill = self._filled_with(fill_value)._fill
         if attrs is not None:
@@ -212,13 +224,14 @@ class SparseTensor(TensorLike[Pattern]):
         >>> SparseTensor([[0, 2]], [1.0, 2.0]).to_masked().mask
         tensor([ True, False,  True])
         """
-        data, pattern = self.to_dense(), self._structure
+        data = self.to_dense()
+        pattern = self._structure
 
         def build() -> Mask:
             valid = self._like(pattern, pattern.tensor.new_ones(self.nnz, dtype=torch.bool))
-            return Mask.around(valid._filled_with(self._fill is not None).to_dense())
+            return Mask.around(valid._filled_with(self._has_fill).to_dense())
 
-        return self._converted(lookup.remembered(pattern, ("mask", self._fill is None), build), data)
+        return self._converted(lookup.remembered(pattern, ("mask", not self._has_fill), build), data)
 
     def to_dense(self) -> Tensor:
         """Return a plain tensor, with the fill value or else zeros for the absent entries.
@@ -227,13 +240,16 @@ class SparseTensor(TensorLike[Pattern]):
         tensor([[0., 1.],
                 [2., 0.]])
         """
-        values, shape = self._stored(), self._structure.shape
+        values = self._stored()
+        if values.dtype in unsigned.SIGNED:
+            return self._each(self._structure, unsigned.as_signed).to_dense().view(values.dtype)
+        shape = self._structure.shape
         whole = shape + values.shape[1:]
-        memory.require(math.prod(whole) * values.dtype.itemsize, values.device, "the dense tensor", TOO_DENSE)
-        (rows,), _ = keys.encode([self._structure.tensor.unbind()], shape, [self.nnz], self.device)
-        dense = (
-            values.new_empty(whole).copy_(self._fills()) if isinstance(self._fill, Tensor) else values.new_zeros(whole)
+        memory.require(
+            math.prod(whole) * values.dtype.itemsize, values.device, "the dense tensor", "index a part of it first"
         )
+        (rows,), _ = keys.encode([self._structure.tensor.unbind()], shape, [self.nnz], self.device)
+        dense = values.new_empty(whole).copy_(self._fills()) if self._has_fill_tensor else values.new_zeros(whole)
         return dense.view(math.prod(shape), *values.shape[1:]).index_put_((rows,), values).view(whole)
 
     @property
@@ -267,7 +283,7 @@ class SparseTensor(TensorLike[Pattern]):
     @property
     def sparse_dim(self) -> int:
         """The number of sparse dims."""
-        return len(self._structure.shape)
+        return self._structural_dim
 
     @property
     def sparseshape(self) -> tuple[int, ...]:
@@ -287,26 +303,34 @@ class SparseTensor(TensorLike[Pattern]):
         tensor([1., 0.])
         """
         labels, out = self._diagonal_labels(checks.either(dims, dim))
-        if return_sparse or self._fill is not None:
-            return self._diagonal(labels, out) if return_sparse else self._diagonal(labels, out).to_dense()
+        if return_sparse:
+            return self._diagonal(labels, out)
+        if self._has_fill:
+            return self._diagonal(labels, out).to_dense()
         sizes = label_sizes([out, labels], [None, self._structure])
         target = Full(tuple([sizes[label] for label in out]), self.device)
         return aggregate(lookup.plan_onto(f"{labels}->{out}", target, self._structure), self._values, None, "sum")
 
     def _arguments(self) -> dict[str, Any]:
-        indices, shape = self._structure.tensor, list(self._structure.shape)
-        return {"indices": indices, "values": self._values, "shape": shape, "fill_value": self.fill_value}
+        common = {"shape": list(self._structure.shape), "fill_value": self.fill_value}
+        if self._unsorted is None:
+            return {"indices": self._structure.tensor, "values": self._values, **common}
+        # A copy of a module must follow the copy of its parameter.
+        listing, parameter, reduction = self._unsorted
+        return {"indices": listing.tensor, "values": parameter, "reduce": reduction, **common}
 
     def _restore(self, arguments: dict[str, Any]) -> None:
-        SparseTensor.__init__(self, is_coalesced=True, **arguments)
+        SparseTensor.__init__(self, is_coalesced="reduce" not in arguments, **arguments)
 
     def _diagonal_flags(self) -> Tensor:
         return self._structure.tensor[-2] == self._structure.tensor[-1]
 
     def __repr__(self) -> str:
         facts = {"shape": list(self.shape), "sparse_dim": self.sparse_dim, "nnz": self.nnz, "dtype": self.dtype}
-        facts |= {} if self._fill is None else {"fill_value": self.fill_value}
-        facts |= {"attrs": self._attrs} if self._attrs else {}
+        if self._has_fill:
+            facts["fill_value"] = self.fill_value
+        if self._attrs:
+            facts["attrs"] = self._attrs
         return display.described(type(self).__name__, facts, self._structure, self._values)
 
 

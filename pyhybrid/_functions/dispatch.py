@@ -45,7 +45,8 @@ _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 
 def _spellings(name: str) -> list[Function]:
     """Return the functions that torch has under a name."""
-    found = [getattr(owner, name, None) for owner in (torch, Tensor, torch.special)]
+    owners = [Tensor] if name.startswith("__") else [torch, Tensor, torch.special]
+    found = [getattr(owner, name, None) for owner in owners]
     return [function for function in found if function is not None and callable(function)]
 
 

@@ -12,6 +12,7 @@ from pyhybrid._engine.broadcast import common_shape, spread
 from pyhybrid._functions import fills, indexing
 from pyhybrid._functions.broadcasting import Operand, Shape, checked, hybrids_among, lined_up, values_on
 from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._tensor import unsigned
 from pyhybrid._tensor.base import Hybrid, HybridTensor, leading
 from pyhybrid.checks import InputError
 
@@ -200,7 +201,13 @@ def _computed(
 ) -> Hybrid:
     if isinstance(structure, Mask) and rule not in _LINEAR and any(map(fills.is_exposed, parts)):
         parts = fills.guarded(parts, spread(structure.tensor, template.ndim))
-    return template._like(structure, function(*parts))
+    try:
+        values = function(*parts)
+    except NotImplementedError as error:
+        if not any(isinstance(part, Tensor) and part.dtype in unsigned.SIGNED for part in parts):
+            raise
+        raise InputError(f"torch lacks this for unsigned dtypes ({error}); convert with .long() first") from None
+    return template._like(structure, values)
 
 
 def _combined_fill(function: Function, operands: list[Operand], result: Hybrid, rule: Rule) -> Tensor | int:

@@ -17,17 +17,20 @@ from pyhybrid._kernels.walk import accumulator
 from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime.modes import under_transform
-from pyhybrid._tensor.base import HybridTensor
+from pyhybrid._tensor.base import Hybrid
 from pyhybrid.checks import InputError
 
 
-def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim: bool) -> tuple[Any, Any]:
+def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> tuple[Any, Any]:
     """Return the `"max"` or `"min"` along a dim, and the first position that has it, which gets the whole gradient.
 
     In a plain result, a group without entries has the value 0 and the position -1.
     """
-    dim, structure, plain = checks.dim(dim, tensor.ndim, "dim"), tensor._structure, getattr(torch, reduction)
-    size, fill = tensor.shape[dim], None if tensor._fill is None else tensor._fills()
+    dim = checks.dim(dim, tensor.ndim, "dim")
+    structure = tensor._structure
+    plain = getattr(torch, reduction)
+    size = tensor.shape[dim]
+    fill = None if not tensor._has_fill else tensor._fills()
     if not size:
         raise InputError(f"dim {dim} has size 0, so no position holds its {reduction}")
     if dim >= len(structure.shape):
@@ -40,20 +43,21 @@ def with_positions(tensor: HybridTensor[Any], reduction: str, dim: int, keepdim:
         fills.require_small(tensor.shape, tensor._values, fill)
         return plain(tensor.to_dense(), dim, keepdim)
 
-    bare, values = tensor._unfilled(), reduced(tensor.detach(), reduction, (dim,), True)
-    best, labels = values if isinstance(values, Tensor) else values._stored(), letters(len(structure.shape))
+    bare = tensor._unfilled()
+    values = reduced(tensor.detach(), reduction, (dim,), True)
+    best = values if isinstance(values, Tensor) else values._stored()
+    labels = letters(len(structure.shape))
     # Counting from the end makes the first position the highest, and leaves 0 for a group without any.
     exact = accumulator(torch.float64 if size > 1 << 24 and tensor.dtype.is_floating_point else tensor.dtype)
     if size > 1 << 53 and exact is not torch.int64:
         raise InputError(f"dim {dim} has size {size}; positions can be found up to 2**53")
     if isinstance(structure, Mask):
-        owner, named, ranks = (
-            Full((size,), tensor.device),
-            labels[dim],
-            torch.arange(size, 0, -1, dtype=exact, device=tensor.device),
-        )
+        owner = Full((size,), tensor.device)
+        named = labels[dim]
+        ranks = torch.arange(size, 0, -1, dtype=exact, device=tensor.device)
     else:
-        owner, named = structure, labels
+        owner = structure
+        named = labels
         ranks = lookup.remembered(structure, ("ranks", dim, exact), lambda: (size - structure.tensor[dim]).to(exact))
     groups = Full(tuple(best.shape[: len(labels)]), tensor.device)
     plan = lookup.plan_onto(f"{labels},{named}->{narrowed(groups.shape, structure.shape)}", groups, structure, owner)
@@ -75,7 +79,8 @@ def _first_absent(pattern: Pattern, dim: int) -> Tensor:
     """Return the first position along `dim` that has no entry, or the dim's size."""
     cells = (*pattern.shape[:dim], 1, *pattern.shape[dim + 1 :])
     plan: Any = fills.cell_plan(pattern, cells)
-    walk, coordinates = plan.walk(OUT), pattern.tensor[dim]
+    walk = plan.walk(OUT)
+    coordinates = pattern.tensor[dim]
     starts = walk.pointers[:-1].long()
     low, high = torch.zeros_like(starts), walk.pointers.diff().long()
     # A group's coordinates rise, so they equal their ranks up to the first gap, and exceed them after it.
@@ -87,7 +92,7 @@ def _first_absent(pattern: Pattern, dim: int) -> Tensor:
     return low.view(cells)
 
 
-def position(tensor: HybridTensor[Any], reduction: str, dim: int | None, keepdim: bool) -> Any:
+def position(tensor: Hybrid, reduction: str, dim: int | None, keepdim: bool) -> Any:
     """Return `argmax` or `argmin`. Without a dim, the position is that in the flattened tensor."""
     tensor = tensor.detach()
     if dim is not None:

@@ -15,7 +15,7 @@ from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.plan import Shape
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime.modes import tracing, under_transform
-from pyhybrid._tensor.base import H, HybridTensor
+from pyhybrid._tensor.base import H, Hybrid
 from pyhybrid.checks import InputError
 
 #: A dense intermediate may always have this many elements.
@@ -32,7 +32,7 @@ def require_small(shape: Sequence[int], *inputs: Tensor | None) -> None:
     if not is_small(shape, *inputs):
         raise InputError(
             f"the fill value, or a stack's attrs, would vary over the dense shape {list(shape)}; "
-            "call .to_dense() first, or act on the stored entries alone with .with_fill(None)"
+            "call .to_dense() first, on a slice at a time if need be"
         )
 
 
@@ -78,20 +78,18 @@ def canonical_fill(fill: Tensor, constant: bool) -> Tensor | int:
     return fill if not fill.ndim and fill.is_floating_point() and fill.signbit() else 0
 
 
-def dense_fill(tensor: HybridTensor[Any]) -> Tensor:
+def dense_fill(tensor: Hybrid) -> Tensor:
     """Return the fill value with the whole dense shape."""
     fill = tensor._fills()
-    return fill.expand(fill.shape[: len(tensor._structure.shape)] + tensor.denseshape)
+    return fill.expand(fill.shape[: tensor._structural_dim] + tensor.denseshape)
 
 
 def mapped(tensor: H, function: Callable[[Tensor], Tensor], linear: bool = False) -> H:
     """Apply a function that acts on trailing dense dims to the values, and to the fill value."""
     result = tensor._like(tensor._structure, function(tensor._entries()))
-    if tensor._fill is not None:
+    if tensor._has_fill:
         fill = dense_fill(tensor)
         if is_exposed(fill):
-            (fill,) = guarded(
-                [fill], absent(tensor._structure, fill.shape[: len(tensor._structure.shape)], fill.ndim) > 0
-            )
-        result._fill = canonical_fill(function(fill), linear and isinstance(tensor._fill, int))
+            (fill,) = guarded([fill], absent(tensor._structure, fill.shape[: tensor._structural_dim], fill.ndim) > 0)
+        result._fill = canonical_fill(function(fill), linear and tensor._has_zero_fill)
     return result

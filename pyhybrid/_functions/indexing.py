@@ -1,5 +1,6 @@
 """Indexing with torch's rules: integers, slices and None come first, and then the index tensors together."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
+from pyhybrid._engine.broadcast import trimmed
 from pyhybrid._functions import shapes
 from pyhybrid._planning import selection
 from pyhybrid._planning.structures import Mask, Pattern
-from pyhybrid._runtime.modes import outside_modes, unwrapped
+from pyhybrid._runtime.modes import outside_modes, tracing, unwrapped
 from pyhybrid._tensor.base import H, HybridTensor
+from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import IndexingError, InputError
 
 _ALL = slice(None)
@@ -21,8 +24,8 @@ _ALL = slice(None)
 
 def getitem(tensor: H, key: Any) -> H:
     """Return `tensor[key]`."""
-    shape, device = tensor.shape, tensor.device
-    items = [_item(item, device) for item in (key if isinstance(key, tuple) else (key,))]
+    shape = tensor.shape
+    items = [_item(item, tensor.device) for item in (key if isinstance(key, tuple) else (key,))]
     named = sum([_width(item) for item in items])
     dots = [place for place, item in enumerate(items) if item is ...]
     if named > len(shape) or len(dots) > 1:
@@ -31,26 +34,38 @@ def getitem(tensor: H, key: Any) -> H:
         items[place : place + 1] = [_ALL] * (len(shape) - named)
 
     basic: list[int | slice] = []
-    inserted, tensors, place = [], {}, 0
+    inserted: list[int] = []
+    tensors: dict[int, Tensor] = {}
+    place = 0  # among the dims that are left once the integers, slices and None are applied
     for item in items:
         dim = len(basic)
         if item is None:
             inserted.append(place)
+            place += 1
         elif isinstance(item, int):
-            basic.append(_position(item, shape[dim], dim))
+            basic.append(_checked_position(item, shape[dim], dim))
         elif isinstance(item, slice):
-            basic.append(_bounded(item, shape[dim]))
+            basic.append(_checked_slice(item, shape[dim]))
+            place += 1
         else:
             for index in _index_tensors(item, shape, dim):
-                tensors[place + len(basic) - dim] = index
+                tensors[place] = index
                 basic.append(_ALL)
-        place += 1 if item is None else 0 if isinstance(item, int) else _width(item)
+                place += 1
 
-    if any(item is not _ALL for item in basic) or not (inserted or tensors):
+    if _narrows(basic) or not (inserted or tensors):
         tensor = _sliced(tensor, basic)
     for place in inserted:
         tensor = shapes.unsqueeze(tensor, place)
     return _taken(tensor, tensors) if tensors else tensor
+
+
+def _narrows(items: Sequence[int | slice]) -> bool:
+    return any(not _is_whole(item) for item in items)
+
+
+def _is_whole(item: int | slice) -> bool:
+    return isinstance(item, slice) and item.start is None and item.stop is None and item.step is None
 
 
 def _item(item: Any, device: torch.device) -> Any:
@@ -76,20 +91,32 @@ def _width(item: Any) -> int:
     return item.ndim if getattr(item, "dtype", None) is torch.bool else 1
 
 
-def _position(index: int, size: int, dim: int) -> int:
+def _checked_position(index: int, size: int, dim: int) -> int:
     if not -size <= index < size:
         raise IndexingError(f"the index {index} is out of range for dim {dim}, of size {size}")
-    return index % size
+    return index
 
 
-def _bounded(item: slice, size: int) -> slice:
-    try:
-        start, stop, step = item.indices(size)
-    except (TypeError, ValueError) as error:
-        raise IndexingError(f"{item} cannot index: {error}") from None
-    if step < 0:
+def _checked_slice(item: slice, size: int) -> slice:
+    """Return a slice of integers. `slice.indices` would fix a size that a compiled graph keeps dynamic."""
+    start, stop, step = [_bound(bound, item) for bound in (item.start, item.stop, item.step)]
+    if step is not None and step == 0:
+        raise IndexingError(f"{item} cannot index: its step is zero")
+    if step is not None and step < 0:
         raise IndexingError(f"{item} has a negative step; index with a tensor of positions to reverse a dim")
-    return _ALL if (start, stop, step) == (0, size, 1) else slice(start, max(start, stop), step)
+    checked = slice(start, stop, step)
+    if not tracing() and checked.indices(size) == (0, size, 1):
+        return _ALL  # so the tensor keeps its structure, and its plans
+    return checked
+
+
+def _bound(bound: object, item: slice) -> int | None:
+    if bound is None:
+        return None
+    try:
+        return checks.integer(bound, "each part of a slice")
+    except InputError as error:
+        raise IndexingError(f"{item} cannot index: {error}") from None
 
 
 def _index_tensors(item: Any, shape: Sequence[int], dim: int) -> Sequence[Tensor]:
@@ -97,12 +124,13 @@ def _index_tensors(item: Any, shape: Sequence[int], dim: int) -> Sequence[Tensor
     if item.dtype is not torch.bool:
         if item.numel():
             low, high = (int(end) for end in item.aminmax())
-            _position(low, shape[dim], dim), _position(high, shape[dim], dim)
+            for end in (low, high):
+                _checked_position(end, shape[dim], dim)
             return [item % shape[dim] if low < 0 else item]
         return [item]
     if item.shape != shape[dim : dim + item.ndim]:
         raise IndexingError(f"a boolean index of shape {list(item.shape)} does not fit {list(shape)} from dim {dim} on")
-    if isinstance(item, Tensor) or isinstance(item._structure, Mask) or item._fills().any():
+    if isinstance(item, Tensor) or item._is_masked or item._fills().any():
         return item.to_dense().nonzero().unbind(1)
     item = shapes.with_structural(item, item.ndim)
     return item._structure.tensor[:, item._values].unbind()
@@ -110,21 +138,22 @@ def _index_tensors(item: Any, shape: Sequence[int], dim: int) -> Sequence[Tensor
 
 def _sliced(tensor: H, items: list[int | slice]) -> H:
     """Apply integers and slices to the leading dims."""
-    source, values = tensor._structure, tensor._values
+    source = tensor._structure
+    values = tensor._values
     count = len(source.shape)
     structure: Any = source
     if isinstance(source, Mask):
         values = tensor._stored()[tuple(items)]
-        if any(item is not _ALL for item in items[:count]):
+        if _narrows(items[:count]):
             structure = lookup.built(lambda: Mask.around(source.tensor[tuple(items[:count])]))
     else:
         rows: Tensor | slice = _ALL
-        if any(item is not _ALL for item in items[:count]):
+        if _narrows(items[:count]):
             coordinates, shape, rows = outside_modes(selection.sliced, source.tensor, source.shape, items[:count])
             structure = Pattern(coordinates, shape)
         if values is not None:
             values = values[(_ALL, *items[count:])] if len(items) > count else values
-            values = values[rows] if isinstance(rows, slice) else values.index_select(0, rows)
+            values = values[rows] if isinstance(rows, slice) else take_rows(values, rows)
     return tensor._moved(structure, values, lambda array: array[_within(items, array, tensor.shape)])
 
 
@@ -150,23 +179,24 @@ def _taken(tensor: H, tensors: dict[int, Tensor]) -> H:
         raise IndexingError(f"index tensors of shapes {found} do not broadcast") from None
     adjacent = dims[-1] - dims[0] + 1 == len(dims)
     items = [indices[dims.index(dim)] if dim in dims else _ALL for dim in range(dims[-1] + 1)]
-    if dims[0] < len(tensor._structure.shape) or not adjacent:
+    if dims[0] < tensor._structural_dim or not adjacent:
         tensor = shapes.with_structural(tensor, len(items))
-    source, values = tensor._structure, tensor._values
+    source = tensor._structure
+    values = tensor._values
     structure: Any = source
     if dims[0] >= len(source.shape):
         values = tensor._stored()[(_ALL,) * len(source.rows) + tuple(items[len(source.shape) :])]
     elif isinstance(source, Mask):
-        structure, values = (
-            lookup.built(lambda: Mask.around(source.tensor[tuple(items)])),
-            tensor._stored()[tuple(items)],
-        )
+        structure = lookup.built(lambda: Mask.around(source.tensor[tuple(items)]))
+        values = tensor._stored()[tuple(items)]
     else:
         place = dims[0] if adjacent else 0
         coordinates, shape, rows = outside_modes(
             selection.taken, source.tensor, source.shape, dims, indices, place, source.cache
         )
-        structure, values = Pattern(coordinates, shape), None if values is None else values.index_select(0, rows)
+        structure = Pattern(coordinates, shape)
+        if values is not None:
+            values = take_rows(values, rows)
     return tensor._moved(structure, values, lambda array: array[_within(items, array, tensor.shape)])
 
 
@@ -182,12 +212,13 @@ def select(input: H, dim: int, index: int) -> H:
 
 def index_select(input: H, dim: int, index: Tensor) -> H:
     """Take the listed positions of a dim."""
-    return along(input, dim, checks.indices(index, "index", ("positions",)))
+    return along(input, dim, checks.indices(index, "index", ("positions",)).long())
 
 
 def unbind(input: H, dim: int = 0) -> tuple[H, ...]:
     """Return every position of a dim. Their gradients are gathered in one pass."""
-    position, source = checks.dim(dim, input.ndim, "dim"), input._structure
+    position = checks.dim(dim, input.ndim, "dim")
+    source = input._structure
     if position >= len(source.shape):
         parts: Any = input._stored().unbind(position - input.ndim)
         structures: Any = [source] * len(parts)
@@ -201,10 +232,21 @@ def unbind(input: H, dim: int = 0) -> tuple[H, ...]:
         structures = [Pattern(piece, source.shape[1:]) for piece in pieces]
         sizes = [piece.shape[1] for piece in pieces]
         parts = itertools.repeat(None) if input._values is None or not sizes else input._values.split(sizes)
-    return tuple(
-        input._moved(structure, part, lambda array, n=n: array.select(position, min(n, array.shape[position] - 1)))  # type: ignore[misc]
-        for n, (structure, part) in enumerate(zip(structures, parts, strict=False))
-    )
+    # A fill value that varies along the dim is taken apart in one pass too.
+    fill = input._fills().unbind(position) if input._has_fill_tensor else ()
+    bare = input._unfilled() if fill else input
+    results = []
+    for number, (structure, values) in enumerate(zip(structures, parts, strict=False)):
+        part = bare._moved(structure, values, functools.partial(_selected, dim=position, position=number))
+        if fill:
+            part._fill = trimmed(fill[min(number, len(fill) - 1)])
+        results.append(part)
+    return tuple(results)
+
+
+def _selected(array: Tensor, dim: int, position: int) -> Tensor:
+    """Take a position of an array that may broadcast along the dim."""
+    return array.select(dim, min(position, array.shape[dim] - 1))
 
 
 def expanded(tensor: H, shape: Sequence[int]) -> H:

@@ -18,6 +18,7 @@ from pyhybrid._runtime.modes import outside_modes
 from pyhybrid._tensor import metadata
 from pyhybrid._tensor.base import H, HybridTensor, leading
 from pyhybrid._tensor.metadata import Members
+from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import InputError
 
 
@@ -26,7 +27,7 @@ def stack(tensors: Sequence[H], dim: int = 0) -> H:
     parts = _checked(tensors)
     position = checks.dim(dim, parts[0].ndim + 1, "dim")
     _require_shapes(parts, None)
-    if position > len(parts[0]._structure.shape):
+    if position > parts[0]._structural_dim:
         parts = [shapes.unsqueeze(part, position) for part in parts]
         return _joined(_with_own_masks(parts, position), position, False)
     return _joined(parts, position, True)
@@ -60,7 +61,8 @@ def catvalue(tensors: Sequence[H]) -> H:
         )
     if all(shape[:-1] == dense[0][:-1] for shape in dense):
         return _joined(_checked(tensors), tensors[0].ndim - 1, False)
-    common, parts = common_shape(*[shape[:-1] for shape in dense]), []
+    common = common_shape(*[shape[:-1] for shape in dense])
+    parts = []
     for part in _checked(tensors):
         structural = part._structure.shape
         part = shapes.reshaped(part, structural + padded(part.denseshape, len(common) + 1), len(structural))
@@ -72,15 +74,18 @@ def catvalue(tensors: Sequence[H]) -> H:
 def _checked(tensors: Sequence[H]) -> list[H]:
     first = next(part for part in tensors if isinstance(part, HybridTensor))
     for part in tensors:
-        if not isinstance(part, HybridTensor) or type(part._structure) is not type(first._structure):
+        if not isinstance(part, HybridTensor) or part._is_masked != first._is_masked:
             raise InputError(
                 f"a {type(first).__name__} cannot be joined with a {type(part).__name__}; convert one with "
                 ".to_sparse(), .to_masked(), SparseTensor.from_dense or MaskedTensor"
             )
         checks.same_device(first.device, part.device, "the tensors")
-        if (part._fill is None) != (first._fill is None):
-            raise InputError("only some of the tensors have a fill value; give all one, or none, with .with_fill")
-    count = max([len(part._structure.shape) for part in tensors])
+        if part._has_fill != first._has_fill:
+            raise InputError(
+                "only some of the tensors have a fill value; "
+                "if the absent entries of the others are zeros, call .with_fill(0) on them"
+            )
+    count = max([part._structural_dim for part in tensors])
     return [shapes.with_structural(part, min(count, part.ndim)) for part in tensors]
 
 
@@ -94,7 +99,8 @@ def _require_shapes(parts: list[H], dim: int | None) -> None:
 
 def _joined(parts: list[H], dim: int, new: bool) -> H:
     """Join along the dim `dim`, or along a `new` structural one in its place."""
-    first, sources = parts[0], [part._structure for part in parts]
+    first = parts[0]
+    sources = [part._structure for part in parts]
     values: Tensor | None
     join: Any = torch.stack if new else torch.cat
     if dim >= len(sources[0].shape) + new:
@@ -112,7 +118,8 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
         else:
             structure, order = lookup.built(lambda: _entries(sources, dim, new))
         values = None if all(part._values is None for part in parts) else torch.cat([part._stored() for part in parts])
-        values = values if values is None or order is None else values.index_select(0, order)
+        if values is not None and order is not None:
+            values = take_rows(values, order)
     result = leading(parts)._like(structure, values)
 
     def side_by_side(arrays: list[Tensor]) -> Tensor:
@@ -124,7 +131,7 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
         fills.require_small(common, values, *arrays)
         return trimmed(torch.cat([array.expand(size) for array, size in zip(arrays, sizes, strict=True)], dim))
 
-    if any(isinstance(part._fill, Tensor) for part in parts):
+    if any(part._has_fill_tensor for part in parts):
         given = [trimmed(part._fills()).to(result.dtype) for part in parts]
         constant = not any(fill.ndim or fill.requires_grad or fill != given[0] for fill in given)
         result._fill = given[0] if constant else side_by_side(given)
@@ -145,17 +152,21 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
 
 def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Tensor | None]:
     """Return the joined pattern, and the order of the parts' entries in it, unless they keep theirs."""
-    shape, sizes = patterns[0].shape, [1 if new else pattern.shape[dim] for pattern in patterns]
+    shape = patterns[0].shape
+    sizes = [1 if new else pattern.shape[dim] for pattern in patterns]
     shape = (*shape[:dim], checks.size(sum(sizes), "the joined size"), *shape[dim + (not new) :])
     coordinates = memory.empty((len(shape), sum([part.rows[0] for part in patterns])), torch.int64, patterns[0].device)
     start = offset = 0
     for pattern, size in zip(patterns, sizes, strict=True):
         target = coordinates[:, start : start + pattern.rows[0]]
         if new:
-            target[:dim], target[dim], target[dim + 1 :] = pattern.tensor[:dim], offset, pattern.tensor[dim:]
+            target[:dim] = pattern.tensor[:dim]
+            target[dim] = offset
+            target[dim + 1 :] = pattern.tensor[dim:]
         else:
             target.copy_(pattern.tensor)[dim] += offset
-        start, offset = start + pattern.rows[0], offset + size
+        start = start + pattern.rows[0]
+        offset = offset + size
     if not dim:
         return Pattern(coordinates, shape), None
     order = outside_modes(keys.order, coordinates[:dim].unbind(), shape[:dim])

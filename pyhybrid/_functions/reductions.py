@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, counts, is_integral
-from pyhybrid._engine.autograd import wants_gradient
+from pyhybrid._engine.autograd import AnyPlan, wants_gradient
 from pyhybrid._engine.broadcast import spread, trimmed
 from pyhybrid._functions import elementwise, fills, indexing, shapes
 from pyhybrid._kernels.walk import accumulator
@@ -71,7 +71,7 @@ def _of_entries(
     else:
         values = tensor._values
     key = (count, dims, keepdim, sparse)
-    target, plan, labels, out = lookup.remembered(structure, key, lambda: _route(structure, *key))
+    target, plan, labels, out = lookup.remembered(structure, key, lambda: _route(structure, values, *key))
     reductions = aggregate(plan, values, None, reduction, True)
     if over_dense_dims:
         reductions = reductions.to(_dtype(tensor.dtype, reduction))
@@ -92,17 +92,36 @@ def _all_valid(mask: Mask) -> Mask:
     return lookup.remembered(mask, "all valid", lambda: Mask.around(torch.ones_like(mask.tensor)))
 
 
-def _route(structure: Any, count: int, dims: tuple[int, ...], keepdim: bool, sparse: bool) -> tuple[Any, Any, str, str]:
-    """Return any structure of the result, the plan, and the labels of the first `count` dims and of the result."""
-    labels, units = letters(len(structure.shape)), letters(count, len(structure.shape))
+class _Route(NamedTuple):
+    """How to reduce a structure."""
+
+    #: The result's structure, unless it is plain.
+    target: Pattern | Mask | None
+    plan: AnyPlan
+    #: The labels of the tensor's structural dims, and of the result's.
+    labels: str
+    out: str
+
+
+def _route(
+    structure: Pattern | Mask, values: Tensor | None, count: int, dims: tuple[int, ...], keepdim: bool, sparse: bool
+) -> _Route:
+    """Plan a reduction of the first `count` dims over `dims`, and of any further structural dims."""
+    labels = letters(len(structure.shape))
+    units = letters(count, len(structure.shape))
     kept = [dim for dim in range(count) if keepdim or dim not in dims]
     out = "".join([units[dim] if dim in dims else labels[dim] for dim in kept])
-    equation, shape = f"{labels}->{out}", tuple([1 if dim in dims else structure.shape[dim] for dim in kept])
+    equation = f"{labels}->{out}"
+    shape = tuple([1 if dim in dims else structure.shape[dim] for dim in kept])
     if isinstance(structure, Mask):
-        return *lookup.masked_result(equation, shape, structure), labels[:count], out
+        return _Route(*lookup.masked_result(equation, shape, structure), labels[:count], out)
     if sparse:
-        return *lookup.sparse_result(equation, structure), labels[:count], out
-    return None, lookup.plan_onto(equation, Full(shape, structure.device), structure), labels[:count], out
+        return _Route(*lookup.sparse_result(equation, structure), labels[:count], out)
+
+    row_bytes = 4 if values is None else math.prod(values.shape[1:]) * values.dtype.itemsize
+    remedy = "keep the result sparse with the method .reduce(aggr, dims, return_sparse=True)"
+    memory.require(math.prod(shape) * row_bytes, structure.device, "the result", remedy)
+    return _Route(None, lookup.plan_onto(equation, Full(shape, structure.device), structure), labels[:count], out)
 
 
 def _dtype(dtype: torch.dtype, reduction: str) -> torch.dtype:
@@ -120,8 +139,10 @@ def _widened(values: Tensor, reduction: str) -> Tensor:
 
 def _over_dense_dims(tensor: Hybrid, reduction: str, dims: tuple[int, ...], keepdim: bool) -> tuple[Any, Tensor]:
     """Reduce the dense dims among `dims`, or else make them the last structural ones."""
-    structure, shape = tensor._structure, tensor.denseshape
-    count, rows = len(structure.shape), len(structure.rows)
+    structure = tensor._structure
+    shape = tensor.denseshape
+    count = len(structure.shape)
+    rows = len(structure.rows)
     dense = [dim - count for dim in sorted(dims) if dim >= count]
     sizes = tuple([shape[dim] for dim in dense])
     rest = [1 if dim in dense else size for dim, size in enumerate(shape) if keepdim or dim not in dense]
@@ -136,14 +157,17 @@ def _over_dense_dims(tensor: Hybrid, reduction: str, dims: tuple[int, ...], keep
 
 def _with_fill(tensor: Hybrid, reduction: str, dims: tuple[int, ...], sparse: bool) -> Any:
     """Reduce the stored entries and the absent ones together, and keep the dims."""
-    pattern, shape, dtype = tensor._structure, tensor.shape, _dtype(tensor.dtype, reduction)
-    count, bare = len(pattern.shape), tensor._unfilled()
-    if not dims or min(dims) >= count or (reduction == "sum" and not isinstance(tensor._fill, Tensor)):
+    pattern = tensor._structure
+    shape = tensor.shape
+    dtype = _dtype(tensor.dtype, reduction)
+    count = len(pattern.shape)
+    bare = tensor._unfilled()
+    if not dims or min(dims) >= count or (reduction == "sum" and not tensor._has_fill_tensor):
         result = _of_entries(bare, reduction, dims, True, sparse or not dims)
         if isinstance(result, Tensor):
             return result
         result._fill = 0
-        if isinstance(tensor._fill, Tensor):
+        if tensor._has_fill_tensor:
             result._fill = trimmed(_over(_widened(fills.dense_fill(tensor), reduction), dims, reduction).to(dtype))
         return result if sparse else result.to_dense()
     if reduction == "any":
@@ -173,8 +197,10 @@ def _over(values: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
 
 def _total(bare: Hybrid, fill: Tensor, dims: tuple[int, ...], reduction: str) -> Tensor:
     """Combine the stored entries with the fill value of each cell, weighted by the cell's absent entries."""
-    pattern, shape = bare._structure, bare.shape
-    count, volume = len(pattern.shape), math.prod([shape[dim] for dim in dims])
+    pattern = bare._structure
+    shape = bare.shape
+    count = len(pattern.shape)
+    volume = math.prod([shape[dim] for dim in dims])
     cells = tuple([fill.shape[dim] if dim in dims else shape[dim] for dim in range(count)])
     groups = tuple([1 if dim in dims else shape[dim] for dim in range(count)])
     if cells != groups and not fills.is_small(cells + shape[count:], bare._values, fill):

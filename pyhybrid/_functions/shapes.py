@@ -21,7 +21,7 @@ from pyhybrid.checks import InputError
 
 def with_structural(tensor: H, count: int) -> H:
     """Make the first `count` dims structural, where they aren't yet. The entries stay the same."""
-    known = len(tensor._structure.shape)
+    known = tensor._structural_dim
     if count <= known:
         return tensor
     shape = tuple(tensor.shape)
@@ -34,15 +34,17 @@ def permute(input: H, dims: Sequence[int]) -> H:
     order = checks.dims(dims, input.ndim, "dims")
     if len(order) != input.ndim:
         raise InputError(f"dims is {list(order)}; it must name each of the {input.ndim} dims once")
-    known = len(input._structure.shape)
+    known = input._structural_dim
     count = max([0] + [place + 1 for place, dim in enumerate(order) if dim < known])
     first = tuple(sorted(order[:count])) + order[count:]
     if first != tuple(range(input.ndim)):
         rows = len(input._structure.rows)
         values = input._stored().permute([*range(rows), *[dim - known + rows for dim in first[known:]]])
         input = input._moved(input._structure, values, lambda array: array.permute(first))
-    tensor, second = with_structural(input, count), [first.index(dim) for dim in order]
-    source, labels = tensor._structure, letters(count)
+    tensor = with_structural(input, count)
+    second = [first.index(dim) for dim in order]
+    source = tensor._structure
+    labels = letters(count)
     out = "".join([labels[dim] for dim in second[:count]])
     structure: Any = source
     stored = tensor._values
@@ -57,7 +59,8 @@ def permute(input: H, dims: Sequence[int]) -> H:
 
 def transpose(input: H, dim0: int, dim1: int) -> H:
     """Exchange two dims."""
-    first, second = checks.dim(dim0, input.ndim or 1, "dim0"), checks.dim(dim1, input.ndim or 1, "dim1")
+    first = checks.dim(dim0, input.ndim or 1, "dim0")
+    second = checks.dim(dim1, input.ndim or 1, "dim1")
     return permute(input, [second if dim == first else first if dim == second else dim for dim in range(input.ndim)])
 
 
@@ -70,7 +73,8 @@ def t(input: H) -> H:
 
 def movedim(input: H, source: int | Sequence[int], destination: int | Sequence[int]) -> H:
     """Move dims to other places, and keep the order of the rest."""
-    sources, places = checks.dims(source, input.ndim, "source"), checks.dims(destination, input.ndim, "destination")
+    sources = checks.dims(source, input.ndim, "source")
+    places = checks.dims(destination, input.ndim, "destination")
     if len(sources) != len(places):
         raise InputError(f"source is {list(sources)} and destination is {list(places)}; give equally many dims")
     order = [dim for dim in range(input.ndim) if dim not in sources]
@@ -88,7 +92,7 @@ def reshape(input: H, shape: Sequence[int]) -> H:
     if wanted.count(-1) > 1 or min([0, *fitted]) < 0 or math.prod(fitted) != math.prod(old):
         raise InputError(f"shape is {wanted}, which does not fit the {math.prod(old):,} elements of {list(old)}")
     new = checks.sizes(fitted, "shape")
-    for count in range(len(input._structure.shape), len(old) + 1):
+    for count in range(input._structural_dim, len(old) + 1):
         products = math.prod(old[:count]), math.prod(old[count:])
         splits = [n for n in range(len(new) + 1) if (math.prod(new[:n]), math.prod(new[n:])) == products]
         if splits:
@@ -100,7 +104,8 @@ def reshape(input: H, shape: Sequence[int]) -> H:
 
 def reshaped(tensor: H, shape: Shape, count: int) -> H:
     """Reshape to `shape`, whose first `count` dims hold as many elements as the structural dims do."""
-    source, old = tensor._structure, tuple(tensor.shape)
+    source = tensor._structure
+    old = tuple(tensor.shape)
     structure = source
     if source.shape != shape[:count]:
         structure = lookup.remembered(source, ("reshaped", shape[:count]), lambda: _regrouped(source, shape[:count]))
@@ -108,10 +113,12 @@ def reshaped(tensor: H, shape: Shape, count: int) -> H:
     values = None if plain else tensor._stored().reshape(structure.rows + shape[count:])
 
     def move(array: Tensor) -> Tensor:
-        before, after = list(array.shape), [1] * len(shape)
+        before = list(array.shape)
+        after = [1] * len(shape)
         for sources, targets in _groups(old, shape):
             if any(size != 1 for size in array.shape[sources]):
-                before[sources], after[targets] = old[sources], shape[targets]
+                before[sources] = old[sources]
+                after[targets] = shape[targets]
         fills.require_small(after, array, values)
         return array.expand(before).reshape(after)
 
@@ -122,7 +129,9 @@ def _groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     """Cut two shapes of one size into the shortest runs of dims that hold the same elements."""
     if not math.prod(old):
         return [(slice(0, len(old)), slice(0, len(new)))]
-    groups, i, j = [], 0, 0
+    groups = []
+    i = 0
+    j = 0
     while i < len(old) or j < len(new):
         start = i, j
         if old[i : i + 1] == (1,) or new[j : j + 1] == (1,):
@@ -146,7 +155,8 @@ def _regrouped(structure: Any, shape: Shape) -> Any:
         if math.prod(shape[targets]) >= 2**63:
             raise InputError(f"reshaping {list(structure.shape)} to {list(shape)} needs positions beyond 2**63 - 1")
         if shape[targets]:
-            columns, count = coordinates[sources].unbind(), coordinates.shape[1]
+            columns = coordinates[sources].unbind()
+            count = coordinates.shape[1]
             (flat,), _ = keys.encode([columns], structure.shape[sources], [count], structure.device)
             rows.append(flat[None] if len(shape[targets]) == 1 else keys.decode(flat, shape[targets]))
     return Pattern(torch.cat(rows), shape)
@@ -155,7 +165,8 @@ def _regrouped(structure: Any, shape: Shape) -> Any:
 def flatten(input: H, start_dim: int = 0, end_dim: int = -1) -> H:
     """Merge a run of dims."""
     shape = tuple(input.shape) or (1,)
-    start, end = checks.dim(start_dim, len(shape), "start_dim"), checks.dim(end_dim, len(shape), "end_dim") + 1
+    start = checks.dim(start_dim, len(shape), "start_dim")
+    end = checks.dim(end_dim, len(shape), "end_dim") + 1
     if start >= end:
         raise InputError(f"start_dim is {start_dim}, which comes after end_dim, {end_dim}")
     return reshape(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
@@ -169,13 +180,15 @@ def unflatten(input: H, dim: int, sizes: Sequence[int]) -> H:
 
 def unsqueeze(input: H, dim: int) -> H:
     """Insert a dim of size 1, which is dense if it comes after all the structural ones."""
-    position, count = checks.dim(dim, input.ndim + 1, "dim"), len(input._structure.shape)
+    position = checks.dim(dim, input.ndim + 1, "dim")
+    count = input._structural_dim
     return reshaped(input, (*input.shape[:position], 1, *input.shape[position:]), count + (position < count))
 
 
 def squeeze(input: H, dim: int | Sequence[int] | None = None) -> H:
     """Drop the dims of size 1, or those of them in `dim`."""
-    shape, count = input.shape, len(input._structure.shape)
+    shape = input.shape
+    count = input._structural_dim
     chosen = range(input.ndim) if dim is None else checks.dims(dim, max(input.ndim, 1), "dim")
     kept = [place for place, size in enumerate(shape) if size != 1 or place not in chosen]
     return reshaped(input, tuple([shape[place] for place in kept]), len([place for place in kept if place < count]))

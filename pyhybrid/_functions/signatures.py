@@ -32,7 +32,8 @@ def _plain_without(dim: Dims, result: Result, empty: int = 0) -> Result:
         return result
     if not empty or result._has_fill:
         return result.to_dense()
-    return torch.where(torch.ones_like(result, dtype=torch.bool).to_dense(), result.to_dense(), empty)  # type: ignore[call-overload]
+    present = elementwise.combined(lambda values: torch.ones_like(values, dtype=torch.bool), result)
+    return torch.where(present.to_dense(), result.to_dense(), empty)
 
 
 def cast(tensor: H, dtype: torch.dtype | None) -> H:

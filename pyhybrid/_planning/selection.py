@@ -18,21 +18,31 @@ _FEWER = "index fewer positions"
 
 
 def sliced(coordinates: Tensor, shape: Shape, items: Sequence[int | slice]) -> tuple[Tensor, Shape, Tensor | slice]:
-    """Apply positions and bounded slices. Return the new coordinates and shape, and which entries those were."""
-    index, low, high, searched = kernels_for(coordinates.device).keys, 0, coordinates.shape[1], True
-    bounds, sizes, settled = [], [], 0
+    """Apply positions and slices. Return the new coordinates and shape, and which entries those were."""
+    index = kernels_for(coordinates.device).keys
+    low, high = 0, coordinates.shape[1]
+    # The entries from `low` to `high` are sorted along a dim as long as each dim before it is down to one position.
+    searched = True
+    leading_positions = 0
+    bounds = []
+    sizes = []
     for dim, size in enumerate(shape):
         item = items[dim] if dim < len(items) else slice(None)
-        start, stop, step = (item, item + 1, 1) if isinstance(item, int) else item.indices(size)
+        if isinstance(item, int):
+            start, stop, step = item % size, item % size + 1, 1
+        else:
+            start, stop, step = item.indices(size)
+            stop = max(start, stop)
         if searched and (start or stop < size):
             low, high = index.between(coordinates, dim, low, high, start, stop)
         searched = searched and stop - start <= 1
-        settled += dim == settled and isinstance(item, int)
+        if dim == leading_positions and isinstance(item, int):
+            leading_positions += 1
         bounds.append((start, stop, step, isinstance(item, slice)))
         if isinstance(item, slice):
             sizes.append(len(range(start, stop, step)))
-    if settled >= len(items):
-        return coordinates[settled:, low:high].contiguous(), tuple(sizes), slice(low, high)
+    if leading_positions >= len(items):
+        return coordinates[leading_positions:, low:high].contiguous(), tuple(sizes), slice(low, high)
     picked, rows = index.within(coordinates, low, high, bounds)
     return picked, tuple(sizes), slice(low, high) if rows.shape[0] == high - low else rows
 
@@ -41,13 +51,17 @@ def taken(
     coordinates: Tensor, shape: Shape, dims: Sequence[int], indices: Sequence[Tensor], place: int, cache: Cache
 ) -> tuple[Tensor, Shape, Tensor]:
     """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the same as `sliced`."""
-    device, wanted = coordinates.device, tuple(indices[0].shape)
-    count, others = math.prod(wanted), [dim for dim in range(len(shape)) if dim not in dims]
+    device = coordinates.device
+    wanted = tuple(indices[0].shape)
+    count = math.prod(wanted)
+    others = [dim for dim in range(len(shape)) if dim not in dims]
     memory.require(40 * count, device, "the index", _FEWER)
     sizes = [shape[dim] for dim in others]
     result = (*sizes[:place], *wanted, *sizes[place:])
+    # The kernels take no strides, and flattening keeps those of a vector.
+    flat = [index.flatten().contiguous() for index in indices]
     if list(dims) == [0]:
-        queries = indices[0].flatten().contiguous()
+        queries = flat[0]
         if shape[0] <= 64 * count:  # then finding every row once costs less than a few such calls
             pointers = cache.get(
                 "rows", lambda: torch.searchsorted(coordinates[0], torch.arange(shape[0] + 1, device=device))
@@ -59,8 +73,7 @@ def taken(
         require_terms(int(counts.sum()), device, Cost(8 + 12 * len(result), _FEWER))
         picked, rows = kernels_for(device).keys.ranges(coordinates, starts, counts)
         return picked if len(wanted) == 1 else torch.cat([keys.decode(picked[0], wanted), picked[1:]]), result, rows
-    labels = [chr(dim) for dim in dims]
-    asked = joins.Table({label: index.flatten() for label, index in zip(labels, indices, strict=True)}, count, device)
+    asked = joins.Table({chr(dim): index for dim, index in zip(dims, flat, strict=True)}, count, device)
     stored = joins.Table({chr(dim): coordinates[dim] for dim in dims}, coordinates.shape[1], device)
     cost = Cost(16 + 16 * len(result), _FEWER)
     found, rows = joins.pairs(asked, stored, {chr(dim): shape[dim] for dim in dims}, cost)

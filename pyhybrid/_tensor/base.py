@@ -17,6 +17,7 @@ from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import has_derivative, innermost, tracing
 from pyhybrid._tensor import containers, saving
 from pyhybrid._tensor.metadata import Described, Member, Members
+from pyhybrid._tensor.unsorted import Unsorted
 from pyhybrid.checks import Dims, InputError
 
 S = TypeVar("S", Pattern, Mask)
@@ -26,11 +27,23 @@ H = TypeVar("H", bound="HybridTensor[Any]")
 CLASSES: dict[type, Any] = {}
 
 
+class _SortedOnRead:
+    """Stands in for `_values` in a tensor that has `_unsorted` instead. Any other tensor's own attribute hides it."""
+
+    def __get__(self, tensor: "HybridTensor[Pattern] | None", owner: type) -> "Tensor | _SortedOnRead":
+        if tensor is None:
+            return self
+        if tensor._unsorted is None:
+            raise AttributeError("this tensor has no values yet; its __init__ must call that of its base class")
+        return tensor._unsorted.sorted_values(tensor._structure)
+
+
 class HybridTensor(Described, Generic[S]):
     """A tensor whose leading dims have only some entries, followed by dense dims."""
 
     _structure: S
-    _values: Tensor | None
+    _values: Tensor | None = _SortedOnRead()  # type: ignore[assignment]
+    _unsorted: Unsorted | None = None
     #: What a sparse tensor's absent entries stand for: nothing, 0, or a tensor that broadcasts over the leading dims.
     _fill: Tensor | int | None = None
 
@@ -65,13 +78,19 @@ class HybridTensor(Described, Generic[S]):
     def _overwritten(self, result: Self) -> Self:
         """Take on the contents of a result computed from this tensor, as `inplace=True` asks."""
         self._values = result._values
+        self._unsorted = None
         self._fill = result._fill
+        for name in self._CACHED:
+            self.__dict__.pop(name, None)
         return self
 
     def _like(self, structure: S, values: Tensor | None) -> Self:
         """Return a tensor of this class with other contents, which are known to fit each other."""
         other = self._copy()
-        other._structure, other._values = structure, values
+        other._structure = structure
+        other._values = values
+        if self._unsorted is not None:
+            other._unsorted = None
         if self._members is not None:
             count = max(self._members.ids.ndim, len(structure.shape), len(self._structure.shape))
             other._members = self._members if other.shape[:count] == self.shape[:count] else None
@@ -105,13 +124,22 @@ class HybridTensor(Described, Generic[S]):
     def _unfilled(self) -> Self:
         return self._filled_with(None)
 
-    def _filled_with(self, fill: Any) -> Self:
-        other = self._like(self._structure, self._values)
-        if fill is None or (isinstance(fill, int | float) and fill == 0):
-            other._fill = None if fill is None else 0
-            return other
-        exact = torch.complex128 if isinstance(fill, complex) else torch.float64 if isinstance(fill, float) else None
-        given = checks.tensor(fill, "fill_value") if exact is None else torch.tensor(fill, dtype=exact)
+    def _filled_with(self, fill: object) -> Self:
+        other = self._copy()
+        if fill is None:
+            other._fill = None
+        elif isinstance(fill, int | float) and fill == 0:
+            other._fill = 0
+        else:
+            other._fill = self._fill_tensor(fill)
+        return other
+
+    def _fill_tensor(self, fill: object) -> Tensor:
+        """Check a user's fill value, and return it as it is kept."""
+        if isinstance(fill, float | complex):  # torch's default dtype would round it
+            given = torch.tensor(fill, dtype=torch.float64 if isinstance(fill, float) else torch.complex128)
+        else:
+            given = checks.tensor(fill, "fill_value")
         shape = padded(given.shape, self.ndim)
         if len(shape) > self.ndim or any(size not in (1, full) for size, full in zip(shape, self.shape, strict=True)):
             raise InputError(f"fill_value has shape {list(given.shape)}; it must broadcast over {list(self.shape)}")
@@ -120,8 +148,7 @@ class HybridTensor(Described, Generic[S]):
             narrowing and (given.to(self.dtype).to(given.dtype) != given).any()
         ):
             raise InputError(f"fill_value is {fill!r}, which {self.dtype} cannot hold; convert the tensor first")
-        other._fill = trimmed(given.to(self.device, self.dtype).reshape(shape))
-        return other
+        return trimmed(given.to(self.device, self.dtype).reshape(shape))
 
     def _fills(self) -> Tensor:
         """Return the fill value, or else 0, with as many dims as this tensor."""
@@ -139,7 +166,8 @@ class HybridTensor(Described, Generic[S]):
 
     def _stored(self) -> Tensor:
         """Return the values, or ones if there are none. Padding may hold anything."""
-        return torch.ones(self._structure.rows, device=self.device) if self._values is None else self._values
+        values = self._values
+        return torch.ones(self._structure.rows, device=self.device) if values is None else values
 
     def _entries(self) -> Tensor:
         """Return values that any function may be applied to: like `_stored`, with zeros as padding."""
@@ -173,12 +201,14 @@ class HybridTensor(Described, Generic[S]):
     @property
     def denseshape(self) -> torch.Size:
         """The shape of one entry."""
-        return torch.Size(()) if self._values is None else self._values.shape[self._structure.row_dims :]
+        values = self._values if self._unsorted is None else self._unsorted.parameter
+        return torch.Size(()) if values is None else values.shape[self._structure.row_dims :]
 
     @property
     def dense_dim(self) -> int:
         """The number of dense dims."""
-        return 0 if self._values is None else self._values.ndim - self._structure.row_dims
+        values = self._values if self._unsorted is None else self._unsorted.parameter
+        return 0 if values is None else values.ndim - self._structure.row_dims
 
     @property
     def ndim(self) -> int:
@@ -188,7 +218,8 @@ class HybridTensor(Described, Generic[S]):
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the values; without values, torch's default."""
-        return torch.get_default_dtype() if self._values is None else self._values.dtype
+        values = self._values if self._unsorted is None else self._unsorted.parameter
+        return torch.get_default_dtype() if values is None else values.dtype
 
     @property
     def device(self) -> torch.device:
@@ -198,7 +229,8 @@ class HybridTensor(Described, Generic[S]):
     @property
     def requires_grad(self) -> bool:
         """Whether autograd records the values or the fill value."""
-        return any(isinstance(part, Tensor) and part.requires_grad for part in (self._values, self._fill))
+        values = self._values if self._unsorted is None else self._unsorted.parameter
+        return any(isinstance(part, Tensor) and part.requires_grad for part in (values, self._fill))
 
     def size(self, dim: int | None = None) -> Any:
         """Return the shape, or the size of one dim."""
@@ -217,7 +249,8 @@ class HybridTensor(Described, Generic[S]):
         return self._each(self._structure, Tensor.detach)
 
     def _each(self, structure: S, function: Callable[[Tensor], Tensor]) -> Self:
-        other = self._like(structure, None if self._values is None else function(self._values))
+        values = self._values
+        other = self._like(structure, None if values is None else function(values))
         if isinstance(self._fill, Tensor):
             other._fill = function(self._fill)
         return other
@@ -229,13 +262,18 @@ class HybridTensor(Described, Generic[S]):
         tensor([1., 2.], dtype=torch.float64)
         """
         if len(args) == 2 and isinstance(args[1], bool) and not isinstance(args[0], torch.dtype | Tensor):
-            kwargs, args = {**kwargs, "non_blocking": args[1]}, args[:1]
+            kwargs["non_blocking"] = args[1]
+            args = args[:1]
         values = self._values
         moved = (torch.empty(0, device=self.device) if values is None else values).to(*args, **kwargs)
         structure = self._structure.to(moved.device, kwargs.get("non_blocking", False))
-        # Missing values stay missing, unless ones of another dtype were asked for.
-        ones = None if values is not None or moved.dtype == self.dtype else moved.new_ones(structure.rows)
-        other = self._like(structure, ones if values is None else moved)
+        if values is None:
+            # Missing values stay missing, unless ones of another dtype were asked for.
+            other = self._like(structure, None if moved.dtype == self.dtype else moved.new_ones(structure.rows))
+        elif moved is values and self._unsorted is not None:
+            other = self._copy()
+        else:
+            other = self._like(structure, moved)
         if isinstance(self._fill, Tensor):
             other._fill = self._fill.to(moved)
         return other
@@ -269,17 +307,15 @@ class HybridTensor(Described, Generic[S]):
         varies = self._fill.ndim > len(self._structure.shape)
         return other._filled_with(self._fills() if varies else spread(self._fill, other.ndim))
 
-    def _fitting(self, values: Any, argument: str) -> Tensor:
-        rows, device = self._structure.rows, self.device
-        values = (
-            checks.tensor(values, argument)
-            if isinstance(values, Tensor)
-            else checks.tensor(values, argument).to(device)
-        )
+    def _fitting(self, given: object, argument: str) -> Tensor:
+        rows = self._structure.rows
+        values = checks.tensor(given, argument)
+        if not isinstance(given, Tensor):
+            values = values.to(self.device)
         if tuple(values.shape[: len(rows)]) != rows:
             owner = "the number of entries" if isinstance(self._structure, Pattern) else "the mask's shape"
             raise InputError(f"{argument} has shape {list(values.shape)}; it must start with {list(rows)}, {owner}")
-        checks.same_device(values.device, device, f"{argument} and the indices or mask")
+        checks.same_device(values.device, self.device, f"{argument} and the indices or mask")
         return values
 
     def tuplewiseapply(self, func: Callable[[Tensor], Tensor]) -> Self:
@@ -293,7 +329,8 @@ class HybridTensor(Described, Generic[S]):
         checks.function(func, "func")
         if self._fill is None:
             return self._like(self._structure, self._fitting(func(self._entries()), "the result of func"))
-        cells, count = self._fills().shape[: len(self._structure.shape)], self._structure.rows[0]
+        cells = self._fills().shape[: self._structural_dim]
+        count = self._structure.rows[0]
         fill = self._fills().expand(cells + self.denseshape).reshape(math.prod(cells), *self.denseshape)
         rows = checks.tensor(func(torch.cat([self._stored(), fill])), "the result of func")
         if rows.shape[:1] != (count + len(fill),):
@@ -385,13 +422,14 @@ Hybrid = HybridTensor[Any]
 
 def leading(tensors: Sequence[H]) -> H:
     """Return the operand that a result takes after: the first of the most derived class, with everyone's `attrs`."""
-    first, described = tensors[0], False
+    first = tensors[0]
+    described = False
     for tensor in tensors:
         if type(tensor) is not type(first) and isinstance(tensor, type(first)):
             first = tensor
         described = described or bool(tensor._attrs or tensor._members)
     if described and len(tensors) > 1:
-        first = first._like(first._structure, first._values)
+        first = first._copy()
         for tensor in tensors:
             if first._members is None and not first._attrs and tensor.shape == first.shape:
                 first._members = tensor._members

@@ -24,15 +24,16 @@ def of_torch(matrix: Any, layout: torch.layout) -> Parts:
     if matrix.layout is torch.sparse_coo:
         matrix = matrix.coalesce()
         return matrix.indices(), matrix.values(), matrix.shape
-    columns, values = matrix.col_indices().long(), matrix.values()
+    columns = matrix.col_indices().long()
+    values = matrix.values()
     batch = torch.ones(columns.shape, dtype=torch.bool, device=columns.device).nonzero().T[:-1]
     rows = torch.repeat_interleave(matrix.crow_indices().diff().flatten().long()) % max(matrix.shape[len(batch)], 1)
     return torch.cat([batch, rows[None], columns.view(1, -1)]), values.flatten(0, len(batch)), matrix.shape
 
 
 def _require_matrix(tensor: HybridTensor[Pattern], name: str) -> None:
-    if len(tensor._structure.shape) != 2:
-        raise InputError(f"{name} needs 2 sparse dims, and got {len(tensor._structure.shape)}; reshape or index first")
+    if tensor._structural_dim != 2:
+        raise InputError(f"{name} needs 2 sparse dims, and got {tensor._structural_dim}; reshape or index first")
 
 
 def matrix_parts(tensor: HybridTensor[Pattern], name: str) -> tuple[Tensor, Tensor | None]:
@@ -72,7 +73,8 @@ def to_scipy(tensor: HybridTensor[Pattern]) -> Any:
     from scipy import sparse
 
     tensor._factors("SciPy")
-    indices, values = tensor._structure.tensor.clone(), tensor._stored()
+    indices = tensor._structure.tensor.clone()
+    values = tensor._stored()
     values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values.clone()
     listed = sparse.coo_array((values.numpy(force=True), tuple(indices.numpy(force=True))), tuple(tensor.shape))
     return listed.tocsr() if tensor.ndim == 2 else listed
@@ -97,7 +99,8 @@ def to_torch_sparse(tensor: HybridTensor[Pattern]) -> Any:
 def of_torch_masked(masked: Any, masked_dim: int | None) -> tuple[Tensor, Tensor]:
     """Return the data of a `torch.masked.MaskedTensor`, and its mask over the first `masked_dim` dims."""
     masked = checks.instance(masked, torch.masked.MaskedTensor, "the tensor")
-    data, mask = masked.get_data().to_dense(), masked.get_mask().to_dense()
+    data = masked.get_data().to_dense()
+    mask = masked.get_mask().to_dense()
     count = mask.ndim if masked_dim is None else checks.dim(masked_dim, mask.ndim + 1, "masked_dim")
     rows = mask.reshape(*mask.shape[:count], math.prod(mask.shape[count:]))
     if (rows.any(-1) & ~rows.all(-1)).any():

@@ -1,6 +1,7 @@
 """A tensor's `attrs` and its subclass's attributes, and what a stack remembers of those of its members."""
 
 import copyreg
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -83,13 +84,19 @@ class Described:
     _attrs: dict[Any, Any] | None = None
     _members: Members | None = None
     #: The instance attributes that belong to the library. Any others are a subclass's.
-    _FIELDS = frozenset({"_structure", "_values", "_fill", "_attrs", "_members", "_zeroed", "_padvalue", "_leaves"})
+    _FIELDS = frozenset(
+        {"_structure", "_values", "_unsorted", "_fill", "_attrs", "_members", "_zeroed", "_padvalue", "_leaves"}
+    )
     #: The names of a subclass's slots.
     _SLOTS: tuple[str, ...] = ()
+    #: The names of its cached properties, which describe one tensor and must not pass to its results.
+    _CACHED: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._SLOTS = tuple(copyreg._slotnames(cls))  # type: ignore[attr-defined]
+        members = [item for owner in cls.__mro__ for item in vars(owner).items()]
+        cls._CACHED = tuple(name for name, member in members if isinstance(member, functools.cached_property))
 
     @property
     def attrs(self) -> dict[Any, Any]:
@@ -141,6 +148,8 @@ class Described:
                     setattr(other, name, getattr(self, name))
         else:
             other.__dict__.update(self.__dict__)
+        for name in self._CACHED:
+            other.__dict__.pop(name, None)
         if self._SLOTS:
             other._adopt(self._attributes())
         if self._attrs is not None:
@@ -154,7 +163,8 @@ class Described:
         if _OLD_DYNAMO and self._is_traced_plainly():
             return {}
         slots = {name: getattr(self, name) for name in self._SLOTS if hasattr(self, name)}
-        return {name: value for name, value in self.__dict__.items() if name not in self._FIELDS} | slots
+        own = {name: value for name, value in self.__dict__.items() if name not in self._FIELDS}
+        return {name: value for name, value in own.items() if name not in self._CACHED} | slots
 
     def _adopt(self, attributes: dict[str, Any]) -> None:
         for name, value in attributes.items():

@@ -24,7 +24,8 @@ def restore(state: Any, construct: Callable[[dict[str, Any]], Tensor]) -> dict[s
     try:
         if not isinstance(version, int) or version < 1 or state.keys() != _KEYS:
             raise InputError(f"it must hold {', '.join(sorted(_KEYS))}")
-        entries, attributes = construct(state["arguments"]), dict(state["attributes"])
+        entries = construct(state["arguments"])
+        attributes = dict(state["attributes"])
         if not entries.is_meta and _checksum(entries) != state["checksum"]:
             raise InputError("its indices or mask differ from those that were saved")
     except (TypeError, ValueError, LookupError) as error:
