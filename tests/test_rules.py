@@ -67,7 +67,7 @@ def test_pyghos_add_and_catvalue_keep_the_union():
 def test_a_sparse_tensor_adds_to_a_masked_one_on_its_mask():
     X = MaskedTensor(torch.ones(3, 3, 3), torch.ones(3, 3).triu().bool())
     result = X - directed()
-    assert result.mask is X.mask
+    assert torch.equal(result.mask, X.mask)
     same(result, (1 - directed().to_dense()).triu()[..., None].expand(3, 3, 3))
 
 
