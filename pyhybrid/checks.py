@@ -101,6 +101,17 @@ def dims(values: Any, ndim: int, argument: str, structural: int | None = None) -
     return positions
 
 
+def slice_bounds(item: slice, length: int) -> tuple[int, int, int]:
+    """Return the start, stop and positive step of a slice, within an axis of `length`."""
+    try:
+        start, stop, step = item.indices(length)
+    except (TypeError, ValueError) as error:
+        raise IndexingError(f"{item} cannot index: {error}") from None
+    if step < 0:
+        raise IndexingError(f"{item} has a negative step; index with a tensor of positions to reverse a dim")
+    return start, max(start, stop), step
+
+
 def either(dims: Dims, dim: Dims) -> Dims:
     """Merge the keywords `dims` and `dim`."""
     if dims is not None and dim is not None:

@@ -73,6 +73,7 @@ def test_one_graph_without_fullgraph(name, kind):
         ("sparse", lambda x: x[:, :, 1:][None]),
         ("masked", lambda x: x[..., -1]),
         ("masked", lambda x: x[1:, -1]),
+        ("masked", lambda x: x[x.shape[0] - 1]),
         ("masked", lambda x: x[: x.shape[0] - 1, ::2]),
     ],
 )
@@ -84,3 +85,15 @@ def test_indexing_keeps_sizes_dynamic(kind, index):
         t = sample((size, size), (2,)).build(kind)
         close(dense(compiled(t)), index(dense(t)))
     assert counter.frame_count == 2
+
+
+def test_slicing_a_sparse_dim_breaks_the_graph_without_compiling_for_each_size():
+    torch.compiler.reset()
+    counter = CompileCounter()
+    compiled = torch.compile(lambda x: (x.exp()[1:, -1] * 2).to_dense(), backend=counter)
+    counts = []
+    for size in range(6, 14):
+        t = sample((size, size), (2,), density=0.9).build("sparse")
+        close(compiled(t), 2 * dense(t.exp())[1:, -1])
+        counts.append(counter.frame_count)
+    assert counts[-1] == counts[3]

@@ -97,8 +97,8 @@ def test_a_shape_past_int64(kernels, size):
     other = SparseTensor([[last, 0], [last, 0], [3, 0], [last, 0]], [5.0, 1.0], x.shape)
     assert spsphadamard(x, other).values.tolist() == [10]
     assert x.add(other).values.tolist() == [1, 3, 7]
-    for densify in (x.to_dense, lambda: x.sum(0)):
-        with pytest.raises(MemoryError, match=r"GB.*return_sparse=True"):
+    for densify, remedy in ((x.to_dense, "index a part"), (lambda: x.sum(0), "return_sparse=True")):
+        with pytest.raises(MemoryError, match=f"GB.*{remedy}"):
             densify()
 
 

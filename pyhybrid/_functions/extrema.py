@@ -30,7 +30,7 @@ def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> t
     structure = tensor._structure
     plain = getattr(torch, reduction)
     size = tensor.shape[dim]
-    fill = None if not tensor._has_fill else tensor._fills()
+    fill = tensor._fills() if tensor._has_fill else None
     if not size:
         raise InputError(f"dim {dim} has size 0, so no position holds its {reduction}")
     if dim >= len(structure.shape):
@@ -71,8 +71,11 @@ def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> t
         picked = reduced(combined(lambda x, score: x.where(own == score, 0), bare, scores), "sum", (dim,), True)
         values = (picked if fill is None else torch.where(stored == scores, picked, fill)).to(tensor.dtype)
     positions: Any = torch.where(scores > 0, size - scores, -1)
-    positions = positions if isinstance(values, Tensor) else values.with_values(positions)
-    return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
+    if not isinstance(values, Tensor):
+        positions = values.with_values(positions)
+    if keepdim:
+        return values, positions
+    return values.squeeze(dim), positions.squeeze(dim)
 
 
 def _first_absent(pattern: Pattern, dim: int) -> Tensor:
@@ -97,7 +100,7 @@ def position(tensor: Hybrid, reduction: str, dim: int | None, keepdim: bool) -> 
     tensor = tensor.detach()
     if dim is not None:
         return with_positions(tensor, reduction, dim, keepdim)[1]
-    if isinstance(tensor._fill, Tensor) and tensor._fill.ndim and not tensor.dense_dim:
+    if tensor._has_fill_tensor and tensor._fills().numel() != 1 and not tensor.dense_dim:
         # Flattening would spread the fill value out, so take the rows first.
         values, columns = with_positions(tensor, reduction, -1, False)
         row = getattr(torch, f"arg{reduction}")(values)

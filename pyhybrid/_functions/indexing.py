@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def getitem(tensor: H, key: Any) -> H:
     shape = tensor.shape
     items = [_item(item, tensor.device) for item in (key if isinstance(key, tuple) else (key,))]
     named = sum([_width(item) for item in items])
-    dots = [place for place, item in enumerate(items) if item is ...]
+    dots = [place for place, item in enumerate(items) if isinstance(item, EllipsisType)]
     if named > len(shape) or len(dots) > 1:
         raise IndexingError(f"the index names {named} dims and has {len(dots)} '...', for the shape {list(shape)}")
     for place in dots:
@@ -39,13 +40,13 @@ def getitem(tensor: H, key: Any) -> H:
     place = 0  # among the dims that are left once the integers, slices and None are applied
     for item in items:
         dim = len(basic)
-        if item is None:
-            inserted.append(place)
-            place += 1
-        elif isinstance(item, int):
+        if isinstance(item, int):
             basic.append(_checked_position(item, shape[dim], dim))
         elif isinstance(item, slice):
             basic.append(_checked_slice(item, shape[dim]))
+            place += 1
+        elif item is None:
+            inserted.append(place)
             place += 1
         else:
             for index in _index_tensors(item, shape, dim):
@@ -61,15 +62,14 @@ def getitem(tensor: H, key: Any) -> H:
 
 
 def _narrows(items: Sequence[int | slice]) -> bool:
-    return any(not _is_whole(item) for item in items)
-
-
-def _is_whole(item: int | slice) -> bool:
-    return isinstance(item, slice) and item.start is None and item.stop is None and item.step is None
+    return not all(isinstance(item, slice) and item == _ALL for item in items)
 
 
 def _item(item: Any, device: torch.device) -> Any:
-    if item is None or item is ... or type(item) in (int, slice):
+    # `type(item)` would fix an integer that a compiled graph keeps dynamic.
+    if isinstance(item, (int, slice)) and not isinstance(item, bool):
+        return item
+    if item is None or item is ...:
         return item
     if isinstance(item, HybridTensor):
         if item.dtype is torch.bool:
@@ -86,9 +86,11 @@ def _item(item: Any, device: torch.device) -> Any:
 
 def _width(item: Any) -> int:
     """Return how many dims an item indexes."""
+    if isinstance(item, (int, slice)):
+        return 1
     if item is None or item is ...:
         return 0
-    return item.ndim if getattr(item, "dtype", None) is torch.bool else 1
+    return item.ndim if item.dtype is torch.bool else 1
 
 
 def _checked_position(index: int, size: int, dim: int) -> int:
@@ -98,25 +100,13 @@ def _checked_position(index: int, size: int, dim: int) -> int:
 
 
 def _checked_slice(item: slice, size: int) -> slice:
-    """Return a slice of integers. `slice.indices` would fix a size that a compiled graph keeps dynamic."""
-    start, stop, step = [_bound(bound, item) for bound in (item.start, item.stop, item.step)]
-    if step is not None and step == 0:
-        raise IndexingError(f"{item} cannot index: its step is zero")
-    if step is not None and step < 0:
-        raise IndexingError(f"{item} has a negative step; index with a tensor of positions to reverse a dim")
-    checked = slice(start, stop, step)
-    if not tracing() and checked.indices(size) == (0, size, 1):
+    if tracing():
+        # Reading the bounds would fix sizes that the graph keeps dynamic. Whatever applies the slice checks it.
+        return item
+    start, stop, step = checks.slice_bounds(item, size)
+    if (start, stop, step) == (0, size, 1):
         return _ALL  # so the tensor keeps its structure, and its plans
-    return checked
-
-
-def _bound(bound: object, item: slice) -> int | None:
-    if bound is None:
-        return None
-    try:
-        return checks.integer(bound, "each part of a slice")
-    except InputError as error:
-        raise IndexingError(f"{item} cannot index: {error}") from None
+    return slice(start, stop, step)
 
 
 def _index_tensors(item: Any, shape: Sequence[int], dim: int) -> Sequence[Tensor]:
@@ -143,18 +133,37 @@ def _sliced(tensor: H, items: list[int | slice]) -> H:
     count = len(source.shape)
     structure: Any = source
     if isinstance(source, Mask):
-        values = tensor._stored()[tuple(items)]
+        values = _indexed(tensor._stored(), items)
         if _narrows(items[:count]):
-            structure = lookup.built(lambda: Mask.around(source.tensor[tuple(items[:count])]))
+            structure = _sliced_mask(source, items[:count])
     else:
         rows: Tensor | slice = _ALL
         if _narrows(items[:count]):
             coordinates, shape, rows = outside_modes(selection.sliced, source.tensor, source.shape, items[:count])
             structure = Pattern(coordinates, shape)
         if values is not None:
-            values = values[(_ALL, *items[count:])] if len(items) > count else values
+            if len(items) > count:
+                values = _indexed(values, [_ALL, *items[count:]])
             values = values[rows] if isinstance(rows, slice) else take_rows(values, rows)
     return tensor._moved(structure, values, lambda array: array[_within(items, array, tensor.shape)])
+
+
+def _sliced_mask(mask: Mask, items: list[int | slice]) -> Mask:
+    if tracing():  # a closure over a slice would fix its dynamic bounds
+        return Mask.around(_indexed(mask.tensor, items))
+    return lookup.built(lambda: Mask.around(mask.tensor[tuple(items)]))
+
+
+def _indexed(array: Tensor, items: Sequence[int | slice]) -> Tensor:
+    """Return `array[items]`. When traced, that would fix a dynamic integer, and `select` does not."""
+    if not tracing():
+        return array[tuple(items)]
+    array = array[tuple([item if isinstance(item, slice) else _ALL for item in items])]
+    for dim in reversed(range(len(items))):
+        position = items[dim]
+        if not isinstance(position, slice):
+            array = array.select(dim, position)
+    return array
 
 
 def _within(items: Sequence[Any], array: Tensor, shape: Sequence[int]) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """Stacking and concatenation."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -100,54 +99,81 @@ def _require_shapes(parts: list[H], dim: int | None) -> None:
 def _joined(parts: list[H], dim: int, new: bool) -> H:
     """Join along the dim `dim`, or along a `new` structural one in its place."""
     first = parts[0]
-    sources = [part._structure for part in parts]
-    values: Tensor | None
-    join: Any = torch.stack if new else torch.cat
-    if dim >= len(sources[0].shape) + new:
-        structure = sources[0]
-        for source in sources[1:]:
-            structure = lookup.union(structure, source)
-        values = torch.cat([values_on(part, structure) for part in parts], dim - first.ndim)
-    elif isinstance(sources[0], Mask):
-        structure = lookup.built(lambda: Mask.around(join([source.tensor for source in sources], dim)))
-        values = join([part._stored() for part in parts], dim)
+    if not new and dim >= first._structural_dim:
+        contents = _along_dense_dim(parts, dim)
+    elif first._is_masked:
+        contents = _along_masked_dim(parts, dim, new)
     else:
-        if all(source is sources[0] for source in sources):
-            key = ("joined", len(parts), dim, new)
-            structure, order = lookup.remembered(sources[0], key, lambda: _entries(sources, dim, new))
-        else:
-            structure, order = lookup.built(lambda: _entries(sources, dim, new))
-        values = None if all(part._values is None for part in parts) else torch.cat([part._stored() for part in parts])
-        if values is not None and order is not None:
-            values = take_rows(values, order)
-    result = leading(parts)._like(structure, values)
+        contents = _along_sparse_dim(parts, dim, new)
+    result = leading(parts)._like(*contents)
 
     def side_by_side(arrays: list[Tensor]) -> Tensor:
         """Join arrays that broadcast over the parts."""
-        arrays = [spread(array, first.ndim).unsqueeze(dim) if new else spread(array, first.ndim) for array in arrays]
+        arrays = [spread(array, first.ndim) for array in arrays]
+        if new:
+            arrays = [array.unsqueeze(dim) for array in arrays]
         common = list(common_shape(*[array.shape[:dim] + (1,) + array.shape[dim + 1 :] for array in arrays]))
         sizes = [[*common[:dim], 1 if new else part.shape[dim], *common[dim + 1 :]] for part in parts]
         common[dim] = result.shape[dim]
-        fills.require_small(common, values, *arrays)
+        fills.require_small(common, result._values, *arrays)
         return trimmed(torch.cat([array.expand(size) for array, size in zip(arrays, sizes, strict=True)], dim))
 
     if any(part._has_fill_tensor for part in parts):
         given = [trimmed(part._fills()).to(result.dtype) for part in parts]
         constant = not any(fill.ndim or fill.requires_grad or fill != given[0] for fill in given)
         result._fill = given[0] if constant else side_by_side(given)
-    if all(type(part) is type(first) and not (part._attrs or part._members or part._attributes()) for part in parts):
+    return _with_members(result, parts, side_by_side)
+
+
+_Contents = tuple[Pattern | Mask, Tensor | None]
+
+
+def _along_dense_dim(parts: list[H], dim: int) -> _Contents:
+    structure = parts[0]._structure
+    for part in parts[1:]:
+        structure = lookup.union(structure, part._structure)
+    return structure, torch.cat([values_on(part, structure) for part in parts], dim - parts[0].ndim)
+
+
+def _along_masked_dim(parts: list[H], dim: int, new: bool) -> _Contents:
+    def join(tensors: list[Tensor]) -> Tensor:
+        return torch.stack(tensors, dim) if new else torch.cat(tensors, dim)
+
+    mask = lookup.built(lambda: Mask.around(join([part._structure.tensor for part in parts])))
+    return mask, join([part._stored() for part in parts])
+
+
+def _along_sparse_dim(parts: list[H], dim: int, new: bool) -> _Contents:
+    sources = [part._structure for part in parts]
+    if all(source is sources[0] for source in sources):
+        key = ("joined", len(parts), dim, new)
+        pattern, order = lookup.remembered(sources[0], key, lambda: _entries(sources, dim, new))
+    else:
+        pattern, order = lookup.built(lambda: _entries(sources, dim, new))
+    if all(part._values is None for part in parts):
+        return pattern, None
+    values = torch.cat([part._stored() for part in parts])
+    return pattern, values if order is None else take_rows(values, order)
+
+
+def _with_members(result: H, parts: list[H], side_by_side: Callable[[list[Tensor]], Tensor]) -> H:
+    """Let the result remember which part each position came from, if their classes or metadata differ."""
+    if all(type(part) is type(parts[0]) and not (part._attrs or part._members or part._attributes()) for part in parts):
         return result
     table: list[metadata.Member] = []
-    ids = []
+    starts = []
     for part in parts:
-        ids.append((len(table), part._members))
+        starts.append(len(table))
         table += part._member_table()
     if metadata.alike(table):
         result._members = None
         return result
-    numbers = [torch.tensor(start, device="cpu") if own is None else own.ids + start for start, own in ids]
+
+    ids = []
+    for part, start in zip(parts, starts, strict=True):
+        ids.append(torch.tensor(start, device="cpu") if part._members is None else part._members.ids + start)
     result._attrs = None
-    return result._among(Members(side_by_side(numbers), tuple(table)))
+    return result._among(Members(side_by_side(ids), tuple(table)))
 
 
 def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Tensor | None]:
@@ -165,8 +191,8 @@ def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Ten
             target[dim + 1 :] = pattern.tensor[dim:]
         else:
             target.copy_(pattern.tensor)[dim] += offset
-        start = start + pattern.rows[0]
-        offset = offset + size
+        start += pattern.rows[0]
+        offset += size
     if not dim:
         return Pattern(coordinates, shape), None
     order = outside_modes(keys.order, coordinates[:dim].unbind(), shape[:dim])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyhybrid import checks
 from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.tables import Cost, require_terms
 from pyhybrid._planning import joins, keys
@@ -31,8 +32,7 @@ def sliced(coordinates: Tensor, shape: Shape, items: Sequence[int | slice]) -> t
         if isinstance(item, int):
             start, stop, step = item % size, item % size + 1, 1
         else:
-            start, stop, step = item.indices(size)
-            stop = max(start, stop)
+            start, stop, step = checks.slice_bounds(item, size)
         if searched and (start or stop < size):
             low, high = index.between(coordinates, dim, low, high, start, stop)
         searched = searched and stop - start <= 1
