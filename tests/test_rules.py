@@ -54,6 +54,8 @@ def test_where_imputes_and_passes_no_gradient_to_the_padding():
     same(imputed, [[1.0, 20, 3], [2, 20, 4]])
     close(torch.autograd.grad(imputed.sum(), data)[0], [[1, 0, 1], [1, 2, 1]])
     assert T.masked_fill(~T.mask, 7).mask.all()
+    with pytest.raises(InputError, match="use a batch dim"):
+        torch.func.vmap(lambda x: T[0].masked_fill(x > 2, 0).to_dense())(data)
 
 
 def test_pyghos_add_and_catvalue_keep_the_union():
