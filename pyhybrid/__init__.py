@@ -6,8 +6,10 @@ import torch
 
 from pyhybrid import backend, data, nn  # noqa: F401
 from pyhybrid._engine import operators  # noqa: F401  (registers them with torch)
+from pyhybrid._engine.fusion import fusion_report
 from pyhybrid._kernels.choice import active_kernels, use_kernels
 from pyhybrid._runtime.cache import clear_caches
+from pyhybrid.backend import hashing, products, segments, terms
 from pyhybrid.backend.hashing import decodehash, decodehash_tight, indicehash, indicehash_tight
 from pyhybrid.backend.products import (
     batched_tensordot,
@@ -32,11 +34,11 @@ torch.serialization.add_safe_globals([MaskedTensor, SparseTensor, data.Batch])
 # A pickle names a function by its module. These are the names that format version 1 has for the public ones.
 sys.modules.update(
     {
-        "pyhybrid.products": backend.products,
-        "pyhybrid.segments": backend.segments,
-        "pyhybrid.terms": backend.terms,
+        "pyhybrid.products": products,
+        "pyhybrid.segments": segments,
+        "pyhybrid.terms": terms,
         "pyhybrid.index": backend,
-        "pyhybrid.index.hashing": backend.hashing,
+        "pyhybrid.index.hashing": hashing,
     }
 )
 
@@ -57,6 +59,7 @@ __all__ = [
     "decodehash_tight",
     "filterind",
     "filterinf",
+    "fusion_report",
     "indicehash",
     "indicehash_tight",
     "mamamm",

@@ -1,7 +1,6 @@
 """Products whose elements are small vectors."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -10,19 +9,18 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup, presets, wigner
-from pyhybrid._engine.aggregate import averaged, is_integral, prepared, require_result
-from pyhybrid._engine.autograd import AnyPlan, Call, Form, reduce_terms
+from pyhybrid._engine.aggregate import is_integral, reduce_message
 from pyhybrid._engine.broadcast import common_shape, padded
-from pyhybrid._kernels.roles import OUT, WEIGHTS, rows_of
-from pyhybrid._kernels.walk import Leg, accumulator
-from pyhybrid._planning.plan import Shape
+from pyhybrid._engine.fusion import reduce_functions
+from pyhybrid._engine.graphs import AnyPlan
+from pyhybrid._engine.messages import promoted
+from pyhybrid._engine.recording import Argument
+from pyhybrid._engine.vectors import product_of_vectors
+from pyhybrid._kernels.task import OUT, accumulator
 from pyhybrid._planning.structures import Full
-from pyhybrid._runtime.cache import memoized
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
-
-_NAMES = ("", "the first operand", "the second operand", "the weights")
 
 
 class Bilinear:
@@ -43,7 +41,7 @@ class Bilinear:
     tensor(-2.)
     """
 
-    _coefficients: presets.Coefficients
+    _coefficients: presets.Table
     _scalar = False
     #: Coefficients that may change or need a gradient. They multiply the reduced outer products.
     _live: Tensor | None = None
@@ -68,7 +66,7 @@ class Bilinear:
             self._coefficients = presets.of_array(array.double().reshape(shape).numpy(force=True))
 
     @classmethod
-    def _preset(cls, coefficients: presets.Coefficients, scalar: bool = False) -> Self:
+    def _preset(cls, coefficients: presets.Table, scalar: bool = False) -> Self:
         product = object.__new__(cls)
         product._coefficients, product._scalar = coefficients, scalar
         return product
@@ -160,7 +158,7 @@ class Bilinear:
     @property
     def paths(self) -> int:
         """The number of products that are added, each of which can be `weighted`."""
-        return self._coefficients[1][WEIGHTS]
+        return self._coefficients[1][-1]
 
     @property
     def coefficients(self) -> Tensor:
@@ -183,9 +181,12 @@ class Bilinear:
         """
         if self._weights is not None:
             raise InputError("this product has weights already; multiply the two, and weight the original product")
+        return self._with_weights(weights if isinstance(weights, HybridTensor) else checks.tensor(weights, "weights"))
+
+    def _with_weights(self, weights: Any) -> Self:
         product = self._preset(self._coefficients, self._scalar)
         product._live = self._live
-        product._weights = weights if isinstance(weights, HybridTensor) else checks.tensor(weights, "weights")
+        product._weights = weights
         return product
 
     def _weights_for(self, first: Any) -> Tensor | None:
@@ -215,37 +216,56 @@ class Bilinear:
             values.expand(rows.shape + padded(values.shape, len(leading) + 1)[1:]) if leading else values
             for values in (x, y)
         )
-        plan = lookup.plan_onto("i,i->i" if leading else ",->", rows, rows, rows)
-        return self._over(plan, x, y, weights, "sum")
+        plan = lookup.plan_onto("i->i" if leading else "->", rows, rows)
+        return self._reduced(plan, [Argument(OUT, x), Argument(OUT, y)], weights, "sum")
 
-    def _over(
-        self, plan: AnyPlan, x: Tensor | None, y: Tensor | None, weights: Tensor | None, reduction: str
+    def _reduced(
+        self,
+        plan: AnyPlan,
+        arguments: Sequence[Argument],
+        weights: Tensor | None,
+        reduction: str,
+        score: Callable[..., Tensor] | None = None,
     ) -> Tensor:
-        """Sum or average the product over a plan's terms, with no array of messages."""
-        table, sizes, whole = self._coefficients
-        dtypes = [values.dtype for values in (x, y, weights) if values is not None] or [torch.get_default_dtype()]
-        dtype = dtypes[0]
-        for other in dtypes[1:]:
-            dtype = torch.promote_types(dtype, other)
-        if is_integral(dtype):
-            exact = whole and reduction == "sum" and self._live is None
-            dtype = (torch.int64 if dtype is torch.bool else dtype) if exact else torch.get_default_dtype()
-        operands = [x, y, weights]
-        for role in (1, 2):
-            if operands[role - 1] is None:
-                operands[role - 1] = torch.ones((*plan.shapes[role], sizes[role]), dtype=dtype, device=plan.device)
-        shapes = tuple([None if values is None else tuple(values.shape) for values in operands])
-        form, expansions = _form(plan.shapes, shapes, sizes, table)
-        for role, values in enumerate(operands, 1):
-            if values is not None:
-                structural = len(plan.shapes[rows_of(role)]) + (role == WEIGHTS)
-                operands[role - 1] = prepared(values, plan, structural, dtype, expansions[role - 1])
-        require_result(plan, form, dtype)
-        rounded_later = reduction == "mean" or self._live is not None
-        out = reduce_terms(plan, Call(form, OUT, "sum", accumulator(dtype) if rounded_later else dtype), operands)
-        out = averaged(plan, out) if reduction == "mean" else out
+        """Reduce the product over a plan's terms. A sum or a mean makes no array of messages."""
+        if len(arguments) != 2:
+            raise InputError(f"a Bilinear takes two operands, and got {len(arguments)}")
+        dtype = self._dtype([weights, *[argument.values for argument in arguments]], reduction)
+        roles, operands = [argument.role for argument in arguments], []
+        for (role, values, _), size in zip(arguments, self._coefficients[1][1:], strict=False):
+            ones = (*plan.shapes[role], size)
+            operands.append(torch.ones(ones, dtype=dtype, device=plan.device) if values is None else values)
+        if weights is not None:
+            rows = plan.shapes[roles[0]]
+            if tuple(weights.shape[: len(rows)]) != rows:
+                raise InputError(f"the weights: the shape is {list(weights.shape)}, and must start with {list(rows)}")
+            roles.append(roles[0])
+            operands.append(weights)
+        if reduction in ("sum", "mean") and score is None:
+            return self._fused(plan, operands, tuple(roles), reduction, dtype)
+
+        functions = {"product": lambda x, y, weights=None: self._with_weights(weights)(x, y)}
+        if score is not None:
+            functions["score"] = lambda x, y, weights=None: score(x, y)
+        listed = [Argument(role, values) for role, values in zip(roles, operands, strict=True)]
+        return reduce_functions(plan, functions, listed, reduction, "a Bilinear is fused only in sums and means")
+
+    def _dtype(self, operands: Sequence[Tensor | None], reduction: str) -> torch.dtype:
+        dtype = promoted([values.dtype for values in operands if values is not None])
+        if not is_integral(dtype):
+            return dtype
+        if self._coefficients[2] and reduction != "mean" and self._live is None:
+            return torch.int64 if dtype is torch.bool else dtype
+        return torch.get_default_dtype()
+
+    def _fused(
+        self, plan: AnyPlan, operands: list[Tensor], roles: tuple[int, ...], reduction: str, dtype: torch.dtype
+    ) -> Tensor:
+        table, sizes, _ = self._coefficients
+        message = product_of_vectors(table, sizes, dtype if self._live is None else accumulator(dtype), roles)
+        out = reduce_message(plan, message, operands, reduction)
         if self._live is None:
-            return out.to(dtype).squeeze(-1) if self._scalar else out.to(dtype)
+            return out.squeeze(-1) if self._scalar else out
         live = self._live if self._live.requires_grad else self._live.to(plan.device)
         checks.same_device(live.device, plan.device, "the coefficients and the operands")
         dtype = torch.promote_types(dtype, torch.complex64) if live.is_complex() else dtype
@@ -262,31 +282,3 @@ def _numbers(values: Any, argument: str, wanted: str) -> tuple[int, ...]:
         return tuple([checks.integer(value, argument) for value in values])
     except (TypeError, InputError):
         raise InputError(f"{argument} is {values!r}; it must list {wanted}") from None
-
-
-@memoized
-def _form(
-    rows: tuple[Shape, ...], shapes: tuple[Shape | None, ...], sizes: tuple[int, ...], table: str
-) -> tuple[Form, list[Shape | None]]:
-    """Return the form of a product of vectors, and for each operand the shape to expand it to, if it needs that."""
-    own: list[Shape] = []
-    for role, shape in enumerate(shapes, 1):
-        leading = rows[rows_of(role)]
-        dense = (sizes[role],) if shape is None else shape[len(leading) :]
-        vector, channels = (dense[:1], dense[1:]) if role == WEIGHTS else (dense[-1:], dense[:-1])
-        if shape is not None and shape[: len(leading)] != leading:
-            raise InputError(f"{_NAMES[role]}: the shape is {list(shape)}, and must start with {list(leading)}")
-        if vector != (sizes[role],):
-            wanted = f"[{sizes[role]} paths, *channels]" if role == WEIGHTS else f"[*channels, {sizes[role]}]"
-            raise InputError(f"{_NAMES[role]}: the dense shape is {list(dense)}, and this product takes {wanted}")
-        own.append(channels)
-    full = common_shape(*own)
-    wanted_shapes, legs = [(*rows[OUT], *full, sizes[OUT])], [Leg(sizes[OUT], math.prod(full))]
-    expansions: list[Shape | None] = []
-    for role, has in enumerate(own, 1):
-        needs = has if math.prod(has) == 1 or padded(has, len(full)) == full else full
-        dense = (sizes[role], *needs) if role == WEIGHTS else (*needs, sizes[role])
-        wanted_shapes.append(rows[rows_of(role)] + dense)
-        legs.append(Leg(sizes[role], math.prod(needs)))
-        expansions.append(None if needs == has else wanted_shapes[-1])
-    return Form(tuple(wanted_shapes), tuple(legs), table), expansions

@@ -12,7 +12,9 @@ from torch import Tensor
 T = TypeVar("T")
 Dims = int | Iterable[int] | None
 
-REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any")
+#: The reductions that are no fold of their terms, and that give floats.
+STATISTICS = ("logsumexp", "var", "std")
+REDUCTIONS = ("sum", "mean", "max", "min", "mul", "any", *STATISTICS)
 _ALIASES = {"add": "sum", "prod": "mul", "amax": "max", "amin": "min"}
 _LARGEST_SIZE = 2**63 - 1
 #: torch can convert these, and do little else with them.

@@ -13,9 +13,9 @@ from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, is_integral
 from pyhybrid._functions import shapes
 from pyhybrid._functions.methods import TensorLike
+from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import keys
 from pyhybrid._planning.equations import letters
-from pyhybrid._planning.plan import Shape
 from pyhybrid._planning.planner import label_sizes
 from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime import memory
@@ -30,7 +30,7 @@ _FLIPPED = "if indices has one row an entry, pass indices.T or use SparseTensor.
 
 def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str) -> tuple[Pattern, list[Tensor | None]]:
     """Sort raw entries, and reduce each tensor of values over the duplicates."""
-    if listing.canonical:
+    if listing.canonical and reduction not in checks.STATISTICS:
         floats = reduction == "mean"
         return listing, [
             part.to(torch.get_default_dtype()) if floats and part is not None and is_integral(part.dtype) else part
@@ -38,7 +38,7 @@ def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str)
         ]
     labels = letters(len(listing.shape))
     pattern, plan = lookup.sparse_result(f"{labels}->{labels}", listing)
-    return pattern, [None if part is None else aggregate(plan, part, None, reduction) for part in values]
+    return pattern, [None if part is None else aggregate(plan, part, reduction) for part in values]
 
 
 def _must_follow(values: Tensor | None, listing: Pattern) -> bool:
@@ -309,7 +309,7 @@ class SparseTensor(TensorLike[Pattern]):
             return self._diagonal(labels, out).to_dense()
         sizes = label_sizes([out, labels], [None, self._structure])
         target = Full(tuple([sizes[label] for label in out]), self.device)
-        return aggregate(lookup.plan_onto(f"{labels}->{out}", target, self._structure), self._values, None, "sum")
+        return aggregate(lookup.plan_onto(f"{labels}->{out}", target, self._structure), self._values)
 
     def _arguments(self) -> dict[str, Any]:
         common = {"shape": list(self._structure.shape), "fill_value": self.fill_value}

@@ -4,22 +4,29 @@ import itertools
 import os
 from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from pyhybrid import Bilinear, contract
 from pyhybrid._kernels import choice, gemm
-from pyhybrid._kernels.triton import row_loop, rows
+from pyhybrid._kernels.triton import rows
 from tests.oracle import sample
 
 STRUCTURES = [("sparse", "sparse", "sparse"), ("sparse", "masked", "masked"), ("masked", "masked", "masked")]
 DENSE = [((), ()), ((), (32,)), ((4, 1), (4, 3)), ((256,), (256,))]
 REDUCTIONS = ["sum", "max", "min", "mul", "mean"]
+WEIGHT = torch.tensor(0.5, requires_grad=True)
+MESSAGES = [
+    (lambda a, x: torch.relu(x + a) * 0.1 + WEIGHT * torch.tanh(x).sin().cos() + x.abs() ** 1.5, None, "sum"),
+    (lambda a, x: torch.nn.functional.gelu(x) / (x - a).square().mean(-1, keepdim=True).sqrt().log1p(), None, "max"),
+    (lambda a, x: x, lambda a, x: (a * x).sum(-1, keepdim=True), "sum"),
+]
 
 
 def cases():
     """Return all combinations if PYHYBRID_TEST_ALL is set, and otherwise a few that use every option."""
-    options = STRUCTURES, DENSE, REDUCTIONS, rows.DTYPES
+    options = STRUCTURES, DENSE, REDUCTIONS, rows.FLOATS
     if os.environ.get("PYHYBRID_TEST_ALL"):
         return list(itertools.product(*options))
     return [[values[(n + axis) % len(values)] for axis, values in enumerate(options)] for n in range(5)]
@@ -37,30 +44,43 @@ def exercise(size):
         out.to_dense().sum().backward()
         a.build(kinds[0]).reduce(aggr, 2).to_dense().sum().backward()
     for kind, dtype in itertools.product(
-        ["sparse", "masked"], rows.DTYPES if os.environ.get("PYHYBRID_TEST_ALL") else rows.DTYPES[:1]
+        ["sparse", "masked"], rows.FLOATS if os.environ.get("PYHYBRID_TEST_ALL") else rows.FLOATS[:1]
     ):
         A = sample((size, rows.PIECE + size), (4,), dtype=dtype, density=0.99, grad=True).build(kind)
         weights = A.with_values(A._values.new_ones(*A._structure.rows, 2, 32).requires_grad_())
         x = sample(A.shape[1:2], (32, 3), dtype=dtype, grad=True).values
         product = Bilinear.convolution([1], [0, 1], [1]).weighted(weights)
         contract("ij,j->i", A, x, product=product).to_dense().sum().backward()
+    for kind, (product, score, aggr), width in itertools.product(["sparse", "masked"], MESSAGES, [12, 1500]):
+        A = sample((size, rows.PIECE + size), (2, 1), dtype=torch.float32, density=0.99, grad=True).build(kind)
+        x = sample(A.shape[1:2], (2, width), dtype=torch.float32, grad=True).values
+        contract("ij,j->i", A, x, product=product, score=score, aggr=aggr).to_dense().sum().backward()
+    for dtype in (torch.int64, torch.float64):
+        A = sample((size, size), dtype=dtype).build("sparse")
+        contract("ij,j->i", A, torch.ones(size, dtype=dtype), product=lambda a, x: (a - x).abs() * 3 + (a > 0))
 
 
 def main(capability):
     """Print how many variants were compiled."""
-    target, kernel, compiled = GPUTarget("cuda", capability, 32), row_loop.reduce_rows, set()
+    target, compiled, define = GPUTarget("cuda", capability, 32), set(), rows.jitted
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
 
-    def compile_only(*arguments, grid, warmup, **keywords):
-        binary = type(kernel).run(kernel, *arguments, grid=grid, warmup=True, **keywords)
-        assert binary.asm["cubin"]
-        assert f"sm_{capability}" in binary.asm["ptx"]
-        assert "atom." not in binary.asm["ptx"]
-        compiled.add(binary.hash)
+    def for_compiling_only(source):
+        kernel = define(source)
 
-    kernel.run = compile_only
+        def compile_only(*arguments, grid, warmup, **keywords):
+            binary = type(kernel).run(kernel, *arguments, grid=grid, warmup=True, **keywords)
+            assert binary.asm["cubin"]
+            assert f"sm_{capability}" in binary.asm["ptx"]
+            assert "atom." not in binary.asm["ptx"]
+            compiled.add(binary.hash)
+
+        kernel.run = compile_only
+        return kernel
+
+    rows.jitted = for_compiling_only
     choice._load = lambda request, device: choice._loaded("triton")
     gemm.suits = lambda *arguments: False
     exercise(16)

@@ -135,14 +135,14 @@ def test_dtypes_promote():
 @pytest.mark.parametrize(
     ("equation", "message"),
     [
-        ("ij,j", "must name two operands and a result"),
-        ("ij->i", "must name two operands"),
+        ("ij,j", "must name its operands and a result"),
+        ("ij->i", "names 1 operands, but got 2"),
         ("i1,1->i", "only letters"),
         ("ij,j->ii", "repeats a label"),
-        ("ijk,j->i", "names 3 dims of a, which has 2"),
-        ("i,i->i", "names 1 dims of a, which has 2"),
-        ("ij,j->k", "'k' in the result but in neither operand"),
-        ("ij,i->j", "a has size 2 in dim 0, but b has size 3 in dim 0"),
+        ("ijk,j->i", "names 3 dims of operand 1, which has 2"),
+        ("i,i->i", "names 1 dims of operand 1, which has 2"),
+        ("ij,j->k", "'k' in the result but in no operand"),
+        ("ij,i->j", "operand 1 has size 2 in dim 0, but operand 2 has size 3 in dim 0"),
     ],
 )
 def test_bad_equations(equation, message):

@@ -183,5 +183,5 @@ def test_other_tracers_record_the_kernels_or_refuse(kind):
 
 def test_an_operator_refuses_tensors_that_do_not_fit():
     recipe = Recipe.of("i->i", [SparseTensor([[0, 1]])._structure] * 2, torch.ones(1).device)
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(InputError, match="not fit"):
         torch.ops.pyhybrid.reduce(torch.ones(1), *[None] * 5, *recipe, [2], [1] * 6, 0, "sum", torch.float32, "")

@@ -233,13 +233,12 @@ def test_compiled_operators_keep_the_order_of_their_operands(kind):
             close(actual.to_dense(), expected.to_dense())
 
 
-def test_a_product_takes_a_zero_fill_only_without_a_derivative():
+def test_a_product_follows_the_derivative_of_a_zero_fill():
     x, weights = torch.tensor([[0.0, 2], [3, 0]]), torch.zeros(2, 1, requires_grad=True)
     t = SparseTensor.from_dense(x)
     close(torch.autograd.grad(((t * weights) @ x).sum(), weights)[0], [[6], [6]])
     close(torch.func.vmap(lambda scale: (t * scale) @ x)(x), (x * x[:, None]) @ x)
-    with pytest.raises(InputError, match="has a derivative"):
-        (t + weights) @ x
+    close(torch.autograd.grad(((t + weights) @ x).sum(), weights)[0], [[5], [5]])
 
 
 def test_transforms_take_and_return_tensors():
@@ -280,7 +279,7 @@ T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
         (lambda: T * T.to_masked(), InputError, "to_masked"),
         (lambda: T * torch.ones(3), InputError, "do not broadcast"),
         (lambda: T @ torch.ones(3, 2), InputError, "spmm"),
-        (lambda: spmm(T.with_fill(1), 1, torch.ones(2)), InputError, "fill value of 0 or None"),
+        (lambda: spmm(T.with_fill(1), 1, torch.ones(2), "max"), InputError, "fill value of 0 or None"),
         (lambda: F.dropout(T.with_fill(1)), InputError, "fill value of 0 or None"),
         (lambda: T.with_fill(torch.ones(3)), InputError, "must broadcast"),
         (lambda: T.long().with_fill(0.5), InputError, "cannot hold"),

@@ -1,196 +1,137 @@
-"""The row kernel as a differentiable operation.
-
-A sum of products is linear in each role, so its gradient is the same operation with the roles
-exchanged, to any order. A max or min has no derivative of its own: it gates that sum.
-"""
+"""A task over a plan as a differentiable operation, in eager code and under `torch.func`."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from pyhybrid import _kernels as kernels
-from pyhybrid._kernels import Kernels
-from pyhybrid._kernels.coefficients import table_for
-from pyhybrid._kernels.roles import LEFT, OUT, READS, RIGHT, rows_of
-from pyhybrid._kernels.torch import rows as eager
-from pyhybrid._kernels.walk import Leg, Operands, Task, Triple, accumulator
-from pyhybrid._planning.plan import Plan, Shape
+from pyhybrid._engine import backward, batching
+from pyhybrid._engine.graphs import AnyPlan, DeferredPlan
+from pyhybrid._kernels import Kernels, choice, kernels_for, reduce_rows
+from pyhybrid._kernels.expression import Kind
+from pyhybrid._kernels.task import NUMBER, Operands, Task, kind_of
+from pyhybrid._kernels.torch import rows as in_torch
+from pyhybrid._planning.plan import Plan
 from pyhybrid._runtime import private
-from pyhybrid._runtime.modes import tracing, under_transform, untraced
+from pyhybrid._runtime.modes import tracing, under_transform
 
 
-class Form(NamedTuple):
-    """The tensor of each role: its whole shape, and how one of its rows lines up with the others."""
-
-    shapes: tuple[Shape, ...]
-    legs: tuple[Leg, ...]
-    #: The encoded coefficients of a product of vectors, which has four roles.
-    table: str = ""
-
-
-class Call(NamedTuple):
-    """Everything about a run of the kernel but its tensors."""
-
-    form: Form
-    role: int
-    reduction: str
-    dtype: torch.dtype
-
-
-@functools.lru_cache(maxsize=4096)
-def _task(call: Call) -> Task:
-    (shapes, legs, table), role, reduction, dtype = call
-    rotated = tuple(legs[other] for other in (role, *READS[role])[: len(legs)])
-    empty = 0 in shapes[role] or not all(map(all, legs))
-    return Task(reduction, rotated, shapes[role], dtype, table_for(table, role) if table else None, empty)
-
-
-#: `(call, operands, gate)` to the result. A gate is `(extremum, left, right)`.
-Reducer = Callable[[Call, Operands, Triple | None], Tensor]
-
-
-class AnyPlan(Protocol):
-    """A plan, or its stand-in during tracing, which has a method `reduce` in place of walks."""
-
-    shapes: tuple[Shape, Shape, Shape]
-    device: torch.device
-
-    def remember(self, key: Hashable, build: Callable[[], Any]) -> Any:
-        """Return what `build` derives from the plan."""
-
-
-def reduce_terms(
-    plan: Any, call: Call, operands: Operands, gate: Triple | None = None, backend: Kernels | None = None
-) -> Tensor:
-    """Reduce the operands' product over a plan's terms, differentiably. For `mul`, no factor may be zero."""
-    if not isinstance(plan, Plan):
-        return plan.reduce(call, operands, gate)
-    if torch.compiler.is_dynamo_compiling():  # after a graph break
-        return untraced(reduce_terms, plan, call, operands, gate, backend)
-    if transformed(operands):
-        return _composed(plan, call, operands, gate)
-    backend = backend or kernels.kernels_for(plan.device)
-    if wants_gradient(operands):
-        return _Reduce.apply((plan, call, gate, backend), *operands)
-    return run(backend, plan, call, operands, gate)
+def run(plan: AnyPlan, task: Task, operands: Operands, backend: Kernels | None = None) -> Sequence[Tensor]:
+    """Return a task's results, differentiably. For `mul`, no term may be zero."""
+    if isinstance(plan, DeferredPlan):
+        return plan.run(task, operands)
+    backend = backend or kernels_for(plan.device)
+    is_recorded, is_transformed = False, under_transform()
+    for number in task.reads:
+        values = operands[number]
+        if isinstance(values, Tensor):
+            is_recorded = is_recorded or values.requires_grad
+            is_transformed = is_transformed or not private.has_storage(values)
+    if not is_transformed and not (is_recorded and torch.is_grad_enabled()):
+        return reduce_rows(backend, plan.walk(task.role), task, operands)
+    if len(task.reads) < len(operands):
+        operands = [values if number in task.reads else None for number, values in enumerate(operands)]
+    if not is_transformed:
+        return _Reduce.apply(_Call(plan, task, backend), *operands)
+    if any(isinstance(values, Tensor) and private.is_opaque_to_functions(values) for values in operands):
+        return in_torch.reduce_rows(plan.walk(task.role), task, operands)
+    # A tracer sees no kernel, so it gets torch's own operations.
+    return _Transformable.apply(_Call(plan, task, choice.plain_torch() if tracing() else backend), *operands)
 
 
 def wants_gradient(operands: Operands) -> bool:
     """Tell whether autograd is recording any operand."""
     for values in operands:
-        if values is not None and values.requires_grad:
+        if isinstance(values, Tensor) and values.requires_grad:
             return torch.is_grad_enabled()
     return False
 
 
-def transformed(operands: Operands) -> bool:
-    """Tell whether a transform is at work that cannot see into a kernel."""
-    for values in operands:
-        # The batches of `is_grads_batched` and of vectorised Jacobians have no storage.
-        if values is not None and not private.has_storage(values):
-            return True
-    return under_transform()
+def transformed(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether a transform is at work. The batches of `is_grads_batched` show by having no storage."""
+    return under_transform() or not all(map(private.has_storage, tensors))
 
 
-def run(backend: Kernels, plan: Plan, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
-    """Run the kernel, outside autograd."""
-    walk = plan.walk(rows_of(call.role))
-    return kernels.reduce_rows(backend, walk, _task(call), operands, gate and _rotated(gate, call.role))
+class _Call:
+    """A run's settings. Being no container, it passes through `torch.func` whole."""
 
+    def __init__(self, plan: Plan, task: Task, backend: Kernels) -> None:
+        self.plan = plan
+        self.task = task
+        self.backend = backend
 
-def _rotated(gate: Triple | None, role: int) -> Triple | None:
-    return gate and (gate[role], gate[READS[role][0]], gate[READS[role][1]])
+    def forward(self, operands: Operands) -> tuple[Tensor, ...]:
+        return tuple(reduce_rows(self.backend, self.plan.walk(self.task.role), self.task, operands))
 
-
-def save(ctx: Any, call: Call, operands: Operands, needs: Sequence[bool], gate: Triple | None, out: Tensor) -> None:
-    """Keep what `gradients` needs, and no operand that it doesn't."""
-    ctx.call = call
-    ctx.dtypes = [
-        values.dtype if need and values is not None else None for values, need in zip(operands, needs, strict=False)
-    ]
-    if call.reduction != "sum":
-        ctx.save_for_backward(*operands, out)
-    else:
-        wanted = sum(dtype is not None for dtype in ctx.dtypes)
-        kept = [
-            values if wanted > (dtype is not None) else None for values, dtype in zip(operands, ctx.dtypes, strict=True)
-        ]
-        ctx.save_for_backward(*kept, *(gate or ()))
-
-
-def gradients(ctx: Any, upstream: Tensor, reduce: Reducer) -> list[Tensor | None]:
-    """Return the gradient for each operand."""
-    form, role, reduction, _ = ctx.call
-    saved, count = ctx.saved_tensors, len(ctx.dtypes)
-    operands, rest = saved[:count], saved[count:]
-    gate: Any = tuple(rest) or None
-    # Autograd may send a gradient in a sparse layout, or one of zeros that has no memory.
-    upstream = torch.zeros_like(upstream) if private.is_symbolic_zero(upstream) else upstream.to_dense()
-    if reduction == "mul":
-        upstream, gate = upstream * rest[0].conj(), None
-    elif reduction != "sum":
-        gate = _detached((rest[0], *operands))
-        upstream = _shared(upstream, reduce(ctx.call._replace(reduction="sum"), (None, None), gate))
-    known: dict[int, Tensor | None] = {role: upstream.contiguous()}
-    for other, values in zip(READS[role], operands, strict=False):
-        known[other] = None if values is None or reduction == "mul" else values.conj()
-    results: list[Tensor | None] = []
-    for own_role, own, dtype in zip(READS[role], operands, ctx.dtypes, strict=False):
-        gradient = None
-        if dtype is not None:
-            read = [known[other] for other in READS[own_role][:count]]
-            gradient = reduce(Call(form, own_role, "sum", dtype), read, gate)
-            if reduction == "mul":  # A NaN that is in no term, such as padding, stays out of the gradient.
-                gradient = gradient / torch.where(own.isnan() & (gradient == 0), 1, own.conj())
-        results.append(gradient)
-    return results
-
-
-def _detached(tensors: Operands) -> Any:
-    return tuple(None if values is None else values.detach() for values in tensors)
-
-
-def _shared(upstream: Tensor, ties: Tensor) -> Tensor:
-    """Divide a gradient among the terms that attained each extremum."""
-    if torch.is_grad_enabled() or tracing() or transformed([upstream]):
-        return upstream / ties.clamp_min(1)
-    return torch.div(upstream, ties, out=ties)  # No term reads the rows that have none.
+    @property
+    def again(self) -> backward.Run:
+        """Runs another task on the same plan and back end."""
+        return functools.partial(run, self.plan, backend=self.backend)
 
 
 class _Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, setting: tuple[Plan, Call, Any, Kernels], *operands: Tensor | None) -> Tensor:
-        ctx.plan, call, gate, ctx.backend = setting
-        out = run(ctx.backend, ctx.plan, call, operands, gate)
-        save(ctx, call, operands, ctx.needs_input_grad[1:], gate, out)
-        return out
+    """The form that is cheapest to call."""
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        return None, *gradients(ctx, upstream[0], functools.partial(reduce_terms, ctx.plan, backend=ctx.backend))
+    def forward(ctx: Any, call: _Call, *operands: Tensor | float | None) -> tuple[Tensor, ...]:
+        results = call.forward(operands)
+        wanted = tuple([number for number, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed])
+        ctx.call = call
+        ctx.saved, tensors = backward.to_save(call.task, operands, results, wanted)
+        ctx.save_for_backward(*tensors)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *backward.gradients(ctx.saved, ctx.saved_tensors, upstreams, ctx.call.again)
 
 
-def _composed(plan: Plan, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
-    """Compute the same from torch's own operations, for transforms that can't see into a kernel."""
+class _BatchInfo(NamedTuple):
+    batch_size: int
 
-    def reduce(call: Call, operands: Operands, gate: Triple | None = None) -> Tensor:
-        return eager.reduce_rows(plan.walk(rows_of(call.role)), _task(call), operands, _rotated(gate, call.role))
 
-    if call.reduction == "sum" or gate is not None or accumulator(call.dtype) is torch.int64:
-        return reduce(call, operands, gate)
-    # torch differentiates its own extrema and products wrongly or not at all, so take the value from
-    # them and the derivative from a sum.
-    constants = _detached(operands)
-    out, total = reduce(call, constants), call._replace(reduction="sum")
-    if call.reduction == "mul":
-        for role, values in zip((LEFT, RIGHT), operands, strict=True):
-            if values is not None:
-                growth = torch.where(values.isfinite(), values / values.detach(), 1).log()
-                out = out * reduce(total, (growth, None) if role == LEFT else (None, growth)).exp()
-        return out
-    gate = (out, constants[0], constants[1])
-    mean = reduce(total, operands, gate) / reduce(total._replace(role=OUT), (None, None), gate).clamp_min(1)
-    return torch.where(out.isfinite(), out + (mean - mean.detach()), mean)
+class _Transformable(torch.autograd.Function):
+    """The form that `torch.func` and forward mode need."""
+
+    @staticmethod
+    def forward(call: _Call, *operands: Tensor | float | None) -> tuple[Tensor, ...]:
+        return call.forward(operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        call, *operands = inputs
+        legs = call.task.operands
+        reals = tuple(n for n in call.task.reads if legs[n].role != NUMBER and kind_of(legs[n].dtype) is Kind.REAL)
+        ctx.call = call
+        ctx.saved, tensors = backward.to_save(call.task, operands, output, reals)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.shapes = [out.shape for out in output]
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved._replace(wanted=tuple(n for n in ctx.saved.wanted if ctx.needs_input_grad[1 + n]))
+        return None, *backward.gradients(saved, ctx.saved_tensors, upstreams, ctx.call.again)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        # torch turns forward mode off in here, which would hide this step from an outer `jvp`.
+        with private.forward_mode_enabled():
+            primals = [
+                None if values is None else forward_ad.unpack_dual(values).primal for values in ctx.saved_tensors
+            ]
+            found = backward.tangents(ctx.saved, primals, given, ctx.call.again)
+        for number, leg in enumerate(ctx.call.task.results):
+            if found[number] is None and kind_of(leg.dtype) is Kind.REAL:
+                found[number] = torch.zeros(ctx.shapes[number], dtype=leg.dtype, device=ctx.call.plan.device)
+        return tuple(found)
+
+    @staticmethod
+    def vmap(
+        info: _BatchInfo, dims: tuple[int | None, ...], call: _Call, *operands: Tensor | float | None
+    ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        results = batching.over_batch(call.task, operands, dims[1:], info.batch_size, call.plan.shapes, call.again)
+        return tuple(results), (0,) * len(results)

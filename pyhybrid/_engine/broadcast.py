@@ -1,11 +1,8 @@
-"""Lines up dense shapes, at the right, in the `[heads, channels]` form that the kernels take."""
-
-import math
+"""Lines up dense shapes at the right."""
 
 from torch import Tensor
 
-from pyhybrid._kernels.walk import Leg
-from pyhybrid._planning.plan import Shape
+from pyhybrid._kernels.task import Shape
 from pyhybrid.checks import InputError
 
 
@@ -53,22 +50,3 @@ def common_shape(*shapes: Shape, what: str = "dense shapes") -> Shape:
                     f"the {what} {listing} do not broadcast; aligned at the right, sizes must be equal or 1"
                 )
     return tuple(common)
-
-
-def line_up(left: Shape, right: Shape, summed: int) -> tuple[Shape, tuple[Shape, Shape], tuple[Leg, Leg, Leg]]:
-    """Return the result's dense shape, those to which the operands must be expanded, and the three legs.
-
-    The last `summed` dims, which both operands have, are summed over. An operand is expanded only
-    where it has some of the head dims and lacks others.
-    """
-    full = common_shape(left, right)
-    shapes = [padded(left, len(full)), padded(right, len(full))]
-    split = len(full) - summed
-    if not summed:
-        # The channels are the trailing dims that each operand either has or lacks throughout.
-        kinds = [(dim, shapes[0][dim] != 1, shapes[1][dim] != 1) for dim, size in enumerate(full) if size != 1]
-        split = max([0] + [kind[0] + 1 for kind in kinds if kind[1:] != kinds[-1][1:]])
-    shapes = [shape if math.prod(shape[:split]) == 1 else full[:split] + shape[split:] for shape in shapes]
-    dense = full[: len(full) - summed]
-    legs = [Leg(math.prod(shape[:split]), math.prod(shape[split:])) for shape in (dense, *shapes)]
-    return dense, (shapes[0], shapes[1]), (legs[0], legs[1], legs[2])

@@ -1,20 +1,26 @@
 """Stand-ins for plans while a program is traced.
 
 A tracer cannot build a plan, and must not specialise on one. So the graph gets the tensors of the
-structures and the name of what to derive from them, and the operators in `library` look the plan
+structures and the name of what to derive from them, and the operators in `operators` look the plan
 up, or build it, each time the graph runs.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from pyhybrid._engine.autograd import Call
-from pyhybrid._kernels.walk import Operands, Triple
-from pyhybrid._planning.plan import Shape
+from pyhybrid._engine import encoding
+from pyhybrid._engine.messages import Message
+from pyhybrid._kernels.task import Operands, Shape, Task
+from pyhybrid._planning.plan import Plan
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
+
+T = TypeVar("T")
+#: Before an equation, these stand for its plan's terms as a pattern, and for the plan of each row's first term.
+TERMS = "*"
+FIRST_TERMS = "^"
 
 
 class Recipe(NamedTuple):
@@ -50,6 +56,10 @@ class Recipe(NamedTuple):
                 text = text.replace(label, spare.pop())
         return Recipe(text, tensors or [torch.empty(0, device=device)], sizes)
 
+    def marked(self, mark: str) -> "Recipe":
+        """Describe something that follows from a plan."""
+        return Recipe(mark + self.text, self.tensors, self.sizes)
+
     def resolve(self) -> tuple[str, list[Any]]:
         """Return the name and the structures, validated unless they are ones that already exist."""
         name, *words = self.text.split()
@@ -72,24 +82,32 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 class DeferredPlan:
     """What the layers above need of a plan: its shapes, and a way to run it."""
 
-    def __init__(self, recipe: Recipe, rows: Sequence[Shape]) -> None:
-        self.recipe, self.device = recipe, recipe.tensors[0].device
-        self.shapes = (rows[0], rows[1], rows[2] if len(rows) > 2 else ())
+    def __init__(self, recipe: Recipe, shapes: Sequence[Shape]) -> None:
+        self.recipe = recipe
+        self.device = recipe.tensors[0].device
+        self.shapes = tuple(shapes)
 
-    def remember(self, key: object, build: Any) -> Any:
+    def remember(self, key: object, build: Callable[[], T]) -> T:
         """Return `build()`. What a graph computes, it computes at each run."""
         return build()
 
-    def reduce(self, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
+    def first_terms(self) -> "DeferredPlan":
+        """Return the plan of the first term of each row."""
+        return DeferredPlan(self.recipe.marked(FIRST_TERMS), self.shapes)
+
+    def run(self, task: Task, operands: Operands) -> list[Tensor]:
         """Put a run of the kernel in the graph."""
-        return reduce(self.recipe, call, operands, gate)
+        text, sizes = encoding.encode(task, self.shapes)
+        return torch.ops.pyhybrid.run([operands[number] for number in task.reads], text, sizes, *self.recipe)
+
+    def reduce_message(self, message: Message, operands: Operands, reduction: str, widen: bool) -> Tensor:
+        """Put a whole reduction in Dynamo's graph. The operator breaks it into runs, which Dynamo could not trace."""
+        rows = [size for shape in self.shapes for size in shape], [len(shape) for shape in self.shapes]
+        arguments = list(operands), message.text, list(message.roles), reduction, widen
+        return torch.ops.pyhybrid.reduce_message(*arguments, *rows, *self.recipe)
 
 
-def reduce(recipe: Recipe, call: Call, operands: Operands, gate: Triple | None) -> Tensor:
-    """Call the operator `pyhybrid::reduce`."""
-    legs = [size for leg in call.form.legs for size in leg]
-    arguments = call.form.shapes[call.role], legs, call.role, call.reduction, call.dtype, call.form.table
-    return torch.ops.pyhybrid.reduce(*(*operands, None)[:3], *(gate or (None, None, None)), *recipe, *arguments)
+AnyPlan = Plan | DeferredPlan
 
 
 def entries(recipe: Recipe, shape: Shape, count: int | None = None, canonical: bool = True) -> Pattern:

@@ -8,13 +8,13 @@ import torch
 
 from pyhybrid._engine import graphs
 from pyhybrid._engine.aggregate import counts
-from pyhybrid._engine.autograd import AnyPlan
 from pyhybrid._engine.broadcast import diagonal, spread
-from pyhybrid._engine.graphs import DeferredPlan, Recipe
-from pyhybrid._kernels.roles import OUT
+from pyhybrid._engine.graphs import FIRST_TERMS, TERMS, AnyPlan, DeferredPlan, Recipe
+from pyhybrid._engine.reductions import first_terms
+from pyhybrid._kernels.task import OUT, Shape
 from pyhybrid._planning import keys, planner
 from pyhybrid._planning.equations import letters, narrowed
-from pyhybrid._planning.plan import Plan, Shape
+from pyhybrid._planning.plan import Plan
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern, Structure
 from pyhybrid._runtime import private
 from pyhybrid._runtime.cache import Cache
@@ -52,6 +52,8 @@ def pattern_from(
 
 def plan_named(name: str, structures: list[Any]) -> Any:
     """Return the plan that a recipe stands for."""
+    if name.startswith(FIRST_TERMS):
+        return first_terms(plan_named(name[1:], structures))
     if name == "listed":
         return plan_of(*structures)
     return sparse_result(name, *structures[1:])[1] if structures[OUT] is None else plan_onto(name, *structures)
@@ -61,7 +63,7 @@ def pattern_named(name: str, structures: list[Any]) -> Pattern:
     """Return the pattern that a recipe stands for."""
     if name in _DERIVATIONS:
         return _DERIVATIONS[name](*structures)
-    if name.startswith("*"):
+    if name.startswith(TERMS):
         return terms_of(plan_named(name[1:], structures))
     return sparse_result(name, *structures[1:])[0]
 
@@ -124,8 +126,8 @@ def plan_onto(equation: str, *structures: AnyStructure) -> AnyPlan:
     return _planned(equation, structures)[0]
 
 
-def sparse_result(equation: str, *operands: Pattern) -> tuple[Pattern, AnyPlan]:
-    """Return the entries that a term reaches, and the plan that writes them."""
+def sparse_result(equation: str, *operands: AnyStructure) -> tuple[Pattern, AnyPlan]:
+    """Return the entries that a term reaches, and the plan that writes them. Sparse operands have all their labels."""
     structures = (None, *operands)
     if deferring():
         roles, recipe = planner.roles_of(equation), Recipe.of(equation, structures, _device(operands))
@@ -136,11 +138,12 @@ def sparse_result(equation: str, *operands: Pattern) -> tuple[Pattern, AnyPlan]:
     return pattern, plan
 
 
-def groups_of(equation: str, pattern: Pattern) -> Pattern | Full:
+def groups_of(equation: str, pattern: Pattern | Mask) -> Pattern | Full:
     """Return the groups that a reduction forms: all of them, unless that is far more than there are entries."""
     out, labels = planner.roles_of(equation)
     shape = tuple([pattern.shape[labels.index(label)] for label in out])
-    if keys.is_compact(math.prod(shape), pattern.rows[0]):
+    # A tracer may not know the number of entries.
+    if isinstance(pattern, Mask) or keys.is_compact(math.prod(shape), 1 << 22 if tracing() else pattern.rows[0]):
         return Full(shape, pattern.device)
     return sparse_result(equation, pattern)[0]
 
@@ -152,19 +155,26 @@ def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple
 
 
 def terms_of(plan: Any) -> Pattern:
-    """Return a plan's terms as the entries of an `[out, left, right]` tensor of flat rows."""
+    """Return a plan's terms as the entries of a tensor with a dim for each role's flat rows."""
     shape = tuple([math.prod(rows) for rows in plan.shapes])
     if isinstance(plan, DeferredPlan):
-        return graphs.entries(Recipe("*" + plan.recipe.text, *plan.recipe[1:]), shape, canonical=False)
+        return graphs.entries(plan.recipe.marked(TERMS), shape, count_terms(plan), canonical=False)
     return plan.remember("terms", lambda: Pattern(plan.listed(), shape, canonical=False))
+
+
+def count_terms(plan: AnyPlan) -> int:
+    """Return the number of a plan's terms, without listing them."""
+    if isinstance(plan, DeferredPlan):
+        return torch.ops.pyhybrid.count_terms(*plan.recipe)
+    return plan.count if plan.lists_all_terms else plan.remember("count", lambda: int(counts(plan).sum()))
 
 
 def plan_of(terms: Pattern) -> AnyPlan:
     """Return the plan whose terms are the entries of an `[out, left, right]` pattern."""
-    out, left, right = terms.shape
+    shapes = [(size,) for size in terms.shape]
     if deferring():
-        return DeferredPlan(Recipe.of("listed", [terms], terms.device), [(out,), (left,), (right,)])
-    return terms.cache.get("plan", lambda: Plan(((out,), (left,), (right,)), terms.tensor.unbind()))
+        return DeferredPlan(Recipe.of("listed", [terms], terms.device), shapes)
+    return terms.cache.get("plan", lambda: Plan(shapes, terms.tensor.unbind(), terms.rows[0], terms.device))
 
 
 def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:
@@ -237,6 +247,11 @@ def _union(first: Pattern, second: Pattern) -> Pattern:
 def mask_diagonal(mask: Mask, labels: str, out: str) -> Mask:
     """Return the diagonal of the dims that have one label."""
     return remembered(mask, ("diagonal", labels, out), lambda: Mask.around(diagonal(mask.tensor, labels, out)))
+
+
+def all_valid(mask: Mask) -> Mask:
+    """Return the mask of this shape that is True everywhere."""
+    return remembered(mask, "all valid", lambda: Mask.around(torch.ones_like(mask.tensor)))
 
 
 def valid_entries(mask: Mask) -> Pattern:

@@ -1,4 +1,7 @@
-"""The operators through which `torch.compile` and `torch.export` reach the kernels."""
+"""The operators through which `torch.compile` and `torch.export` reach the kernels.
+
+Exported programs hold their schemas, so those never change.
+"""
 
 import math
 from typing import Any
@@ -6,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhybrid._engine import autograd, graphs, lookup
-from pyhybrid._engine.autograd import Call, Form
-from pyhybrid._engine.graphs import Recipe
-from pyhybrid._kernels import kernels_for
-from pyhybrid._kernels.roles import READS, rows_of
-from pyhybrid._kernels.walk import Leg, Operands, Triple
-from pyhybrid._planning.plan import Shape
+from pyhybrid._engine import backward, encoding, graphs, lookup
+from pyhybrid._engine.aggregate import reduce_message
+from pyhybrid._engine.format_1 import reduce as reduce_in_format_1
+from pyhybrid._engine.graphs import DeferredPlan, Recipe
+from pyhybrid._engine.messages import Message
+from pyhybrid._kernels import kernels_for, reduce_rows
+from pyhybrid._kernels.task import OUT, Leg, Shape, Task
 from pyhybrid._runtime.modes import untraced
 from pyhybrid.checks import InputError
 
@@ -20,36 +23,61 @@ _RECIPE = "str recipe, Tensor[] structures, SymInt[] sizes"
 _library = torch.library.Library("pyhybrid", "DEF")
 # A run looks up plans on the host and may build them, which a CUDA graph would not repeat.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+_library.define(f"run(Tensor[] operands, str task, SymInt[] dims, {_RECIPE}) -> Tensor[]", tags=_TAGS)
+_library.define(f"entries({_RECIPE}, int dims, SymInt? count) -> Tensor", tags=_TAGS)
+_library.define(f"count_terms({_RECIPE}) -> SymInt", tags=_TAGS)
+_library.define(
+    "reduce_message(Tensor[] operands, str message, int[] roles, str reduction, bool widen, "
+    f"SymInt[] rows, int[] row_dims, {_RECIPE}) -> Tensor",
+    tags=_TAGS,
+)
 _library.define(
     "reduce(Tensor? first, Tensor? second, Tensor? third, Tensor? extremum, Tensor? left, Tensor? right, "
     f"{_RECIPE}, SymInt[] shape, SymInt[] legs, int role, str reduction, ScalarType dtype, str table) -> Tensor",
     tags=_TAGS,
 )
-_library.define(f"entries({_RECIPE}, int dims, SymInt? count) -> Tensor", tags=_TAGS)
 
 
-def _unpacked(arguments: tuple[Any, ...]) -> tuple[Recipe, Call, Operands, Triple | None]:
-    text, tensors, sizes, shape, sides, role, reduction, dtype, table = arguments[6:]
-    operands, legs = arguments[: 3 if table else 2], tuple(map(Leg, sides[::2], sides[1::2]))
-    shapes: list[Shape] = [tuple(shape)] * len(legs)
-    for other, values in zip(READS[role], operands, strict=False):
-        shapes[other] = () if values is None else tuple(values.shape)
-    gate = None if arguments[3] is None else (arguments[3], arguments[4], arguments[5])
-    return Recipe(text, tensors, sizes), Call(Form(tuple(shapes), legs, table), role, reduction, dtype), operands, gate
+def _shape(leg: Leg, rows: list[Shape]) -> Shape:
+    return rows[leg.role] + leg.shape if leg.role >= OUT else leg.shape
 
 
-def _reduce(*arguments: Any) -> Tensor:
-    recipe, call, operands, gate = _unpacked(arguments)
-    plan, (shapes, legs, _) = lookup.plan_named(*recipe.resolve()), call.form
-    # An exported graph can be given other tensors than it was traced with, and the kernels check no bounds.
-    counts = [(call.role, math.prod(shapes[call.role]))]
-    for role, values in (*zip(READS[call.role], operands, strict=False), *enumerate(gate or ())):
-        counts += [] if values is None else [(role, values.numel())]
-    for role, count in counts:
-        rows = plan.shapes[rows_of(role)]
-        if count != math.prod(rows) * math.prod(legs[role]):
-            raise InputError(f"a tensor of {count} values does not fit entries of shape {list(rows)}")
-    return autograd.run(kernels_for(plan.device), plan, call, operands, gate).contiguous()
+def _in_place(task: Task, tensors: list[Tensor]) -> list[Tensor | None]:
+    """Return one operand for each leg, given those that are read."""
+    given = dict(zip(task.reads, tensors, strict=True))
+    return [given.get(number) for number in range(len(task.operands))]
+
+
+def _run(operands: list[Tensor], text: str, dims: list[int], *recipe: Any) -> list[Tensor]:
+    (task, rows), plan = encoding.decode(text, tuple(dims)), lookup.plan_named(*Recipe(*recipe).resolve())
+    results = reduce_rows(kernels_for(plan.device), plan.walk(task.role), task, _in_place(task, operands))
+    for number, leg in enumerate(task.results):
+        out, shape = results[number].contiguous(), _shape(leg, rows)
+        # An exported graph can be given other structures than it was traced with.
+        if out.numel() != math.prod(shape):
+            raise InputError(f"a result of shape {list(shape)} does not fit entries of shape {list(out.shape)}")
+        results[number] = out if out.shape == shape else out.view(shape)
+    return results
+
+
+def _fake_run(operands: list[Tensor], text: str, dims: list[int], *recipe: Any) -> list[Tensor]:
+    task, rows = encoding.decode.__wrapped__(text, dims)  # type: ignore[attr-defined]
+    return [Recipe(*recipe).tensors[0].new_empty(_shape(leg, rows), dtype=leg.dtype) for leg in task.results]
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    operands, text, dims, *recipe = inputs
+    task, rows = encoding.decode(text, tuple(dims))
+    wanted = tuple(number for number, values in zip(task.reads, operands, strict=True) if values.requires_grad)
+    ctx.plan = DeferredPlan(Recipe(*recipe), rows)
+    ctx.saved, tensors = backward.to_save(task, _in_place(task, operands), output, wanted)
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[object, ...]:
+    found = backward.gradients(ctx.saved, ctx.saved_tensors, upstreams, ctx.plan.run)
+    rest = [[None] * len(need) if isinstance(need, list) else None for need in ctx.needs_input_grad[1:]]
+    return [found[number] for number in ctx.saved.task.reads], *rest
 
 
 def _entries(text: str, tensors: list[Tensor], sizes: list[int], dims: int, count: int | None) -> Tensor:
@@ -59,29 +87,31 @@ def _entries(text: str, tensors: list[Tensor], sizes: list[int], dims: int, coun
     return pattern.copy_for_graph()
 
 
-def _fake_reduce(*arguments: Any) -> Tensor:
-    recipe, call, *_ = _unpacked(arguments)
-    return recipe.tensors[0].new_empty(call.form.shapes[call.role], dtype=call.dtype)
-
-
 def _fake_entries(text: str, tensors: list[Tensor], sizes: list[int], dims: int, count: int | None) -> Tensor:
     size = torch.library.get_ctx().new_dynamic_size() if count is None else count
     return tensors[0].new_empty((dims, size), dtype=torch.int64)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.recipe, call, operands, gate = _unpacked(inputs)
-    autograd.save(ctx, call, operands, ctx.needs_input_grad, gate, output)
+def _count_terms(*recipe: Any) -> int:
+    return lookup.count_terms(lookup.plan_named(*Recipe(*recipe).resolve()))
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-    found = autograd.gradients(ctx, upstream, lambda *arguments: graphs.reduce(ctx.recipe, *arguments))
-    rest = [[None] * len(need) if isinstance(need, list) else None for need in ctx.needs_input_grad[len(found) :]]
-    return *found, *rest
+def _reduce_message(
+    operands: list[Tensor], text: str, roles: list[int], reduction: str, widen: bool, rows: list[int], *rest: Any
+) -> Tensor:
+    row_dims, *recipe = rest
+    plan = graphs.DeferredPlan(Recipe(*recipe), list(encoding.split(rows, row_dims)))
+    return reduce_message(plan, Message(text, tuple(roles)), operands, reduction, widen)
 
 
-_library.impl("reduce", lambda *arguments: untraced(_reduce, *arguments), "CompositeExplicitAutograd")
+_library.impl("run", lambda *arguments: untraced(_run, *arguments), "CompositeExplicitAutograd")
 _library.impl("entries", lambda *arguments: untraced(_entries, *arguments), "CompositeExplicitAutograd")
-torch.library.register_fake("pyhybrid::reduce", _fake_reduce, lib=_library)
+_library.impl("count_terms", lambda *arguments: untraced(_count_terms, *arguments), "CompositeExplicitAutograd")
+_library.impl("reduce_message", _reduce_message, "CompositeImplicitAutograd")
+_library.impl("reduce", reduce_in_format_1, "CompositeImplicitAutograd")
+torch.library.register_fake("pyhybrid::run", _fake_run, lib=_library)
 torch.library.register_fake("pyhybrid::entries", _fake_entries, lib=_library)
-torch.library.register_autograd("pyhybrid::reduce", _backward, setup_context=_setup, lib=_library)
+torch.library.register_fake(
+    "pyhybrid::count_terms", lambda *_: torch.library.get_ctx().new_dynamic_size(), lib=_library
+)
+torch.library.register_autograd("pyhybrid::run", _backward, setup_context=_setup, lib=_library)

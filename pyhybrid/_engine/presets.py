@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,14 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pyhybrid._engine import wigner
-from pyhybrid._kernels.coefficients import encode, table_for
-from pyhybrid._kernels.roles import OUT
 from pyhybrid._runtime import private
 from pyhybrid.checks import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
-#: The encoded entries; the sizes of the result, both operands and the paths; and whether all values are integers.
-Coefficients = tuple[str, tuple[int, int, int, int], bool]
+#: The `(out, left, right, path, value)` entries as text; the sizes of the result, both operands and the paths;
+#: and whether all values are integers.
+Table = tuple[str, tuple[int, int, int, int], bool]
 Entry = tuple[int, int, int, int, float]
 
 
@@ -30,9 +30,10 @@ def _constant(function: F) -> F:
     return private.constant_when_traced(call)  # type: ignore[return-value]
 
 
-def _described(entries: Sequence[Entry], *sizes: int) -> Coefficients:
+def _described(entries: Sequence[Entry], *sizes: int) -> Table:
     out, left, right, paths = sizes
-    return encode(entries), (out, left, right, paths), all(float(entry[4]).is_integer() for entry in entries)
+    text = json.dumps(entries, separators=(",", ":"))
+    return text, (out, left, right, paths), all(float(entry[4]).is_integer() for entry in entries)
 
 
 def _entries(array: np.ndarray, path: int = 0, starts: Sequence[int] = (0, 0, 0)) -> list[Entry]:
@@ -40,24 +41,24 @@ def _entries(array: np.ndarray, path: int = 0, starts: Sequence[int] = (0, 0, 0)
     return [(r, p, q, path, value) for (p, q, r), value in zip(places, array[array != 0].tolist(), strict=True)]
 
 
-def of_array(array: np.ndarray) -> Coefficients:
+def of_array(array: np.ndarray) -> Table:
     """Describe a real `[paths, k1, k2, k3]` array."""
     entries = [entry for path, part in enumerate(array) for entry in _entries(part, path)]
     paths, left, right, out = array.shape
     return _described(entries, out, left, right, paths)
 
 
-def to_array(coefficients: Coefficients) -> np.ndarray:
+def to_array(table: Table) -> np.ndarray:
     """Invert `of_array`."""
-    text, (out, left, right, paths), _ = coefficients
-    array, table = np.zeros((paths, left, right, out)), table_for(text, OUT)
-    for (r, p, q, s), value in zip(table.components, table.values, strict=True):
+    text, (out, left, right, paths), _ = table
+    array = np.zeros((paths, left, right, out))
+    for r, p, q, s, value in json.loads(text):
         array[s, p, q, r] = value
     return array
 
 
 @_constant
-def outer(left: int, right: int, paths: int) -> Coefficients:
+def outer(left: int, right: int, paths: int) -> Table:
     """Every product of two components, for each path."""
     triples = itertools.product(range(paths), range(left), range(right))
     return _described(
@@ -66,13 +67,13 @@ def outer(left: int, right: int, paths: int) -> Coefficients:
 
 
 @_constant
-def dot(size: int) -> Coefficients:
+def dot(size: int) -> Table:
     """The dot product."""
     return _described([(0, n, n, 0, 1) for n in range(size)], 1, size, size, 1)
 
 
 @_constant
-def hamilton(units: tuple[int, ...]) -> Coefficients:
+def hamilton(units: tuple[int, ...]) -> Table:
     """The product of quaternions, restricted to some of the units 1, i, j and k."""
     entries = []
     for (p, first), (q, second) in itertools.product(enumerate(units), repeat=2):
@@ -83,7 +84,7 @@ def hamilton(units: tuple[int, ...]) -> Coefficients:
 
 
 @_constant
-def clebsch_gordan(l1: int, l2: int, l3: int) -> Coefficients:
+def clebsch_gordan(l1: int, l2: int, l3: int) -> Table:
     """One Wigner 3j symbol."""
     return of_array(wigner.wigner_3j(l1, l2, l3)[None])
 
@@ -91,7 +92,7 @@ def clebsch_gordan(l1: int, l2: int, l3: int) -> Coefficients:
 @_constant
 def convolution(
     node: tuple[int, ...], edge: tuple[int, ...], out: tuple[int, ...], paths: tuple[tuple[int, ...], ...]
-) -> Coefficients:
+) -> Table:
     """e3nn's `uvu` tensor product, with the edge as the first operand."""
     edge_starts, node_starts, out_starts = (
         [0, *itertools.accumulate(2 * degree + 1 for degree in degrees)] for degrees in (edge, node, out)

@@ -80,7 +80,7 @@ def values_on(operand: Operand, structure: Pattern | Mask, zeroed: bool = True) 
         return operand._entries() if zeroed else operand._stored()
 
     plan = lookup.plan_onto(f"{narrowed(own.shape, structure.shape)}->{letters(len(own.shape))}", structure, own)
-    values = aggregate(plan, operand._values, None, "sum")
+    values = aggregate(plan, operand._values)
     if not operand._has_fill_tensor:
         return values
     return torch.where(spread(counts(plan) > 0, values.ndim), values, fills.at_entries(operand._fills(), structure))

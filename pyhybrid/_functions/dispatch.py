@@ -1,6 +1,7 @@
 """The table of supported torch functions. `__torch_function__` looks them up here, and the methods come from here."""
 
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -145,8 +146,19 @@ def _table() -> dict[Function, Function]:
 
 #: For each supported function of torch's, the operation with the same signature.
 OPERATIONS = _table()
-_PLACES = {function: place for place, function in enumerate(OPERATIONS)}
-_LISTED = tuple(OPERATIONS.values())
+# In a strict export, Dynamo passes an operator on as the function of `operator`.
+_OPERATORS = {
+    getattr(operator, name): _elementwise(getattr(operator, name), rule)
+    for rule, names in {
+        Rule.SUM: "add sub",
+        Rule.PRODUCT: "mul and_",
+        Rule.QUOTIENT: "truediv floordiv",
+        Rule.GENERAL: "mod pow or_ xor eq ne lt le gt ge",
+    }.items()
+    for name in names.split()
+} | {operator.matmul: matrices.matmul}
+_PLACES = {function: place for place, function in enumerate(OPERATIONS | _OPERATORS)}
+_LISTED = tuple((OPERATIONS | _OPERATORS).values())
 
 
 @private.constant_when_traced

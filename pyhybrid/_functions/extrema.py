@@ -7,13 +7,13 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import highest_rank
+from pyhybrid._engine.aggregate import reduce_message
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.messages import applying
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
-from pyhybrid._kernels.roles import OUT
-from pyhybrid._kernels.walk import accumulator
+from pyhybrid._kernels.task import OUT
 from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime.modes import under_transform
@@ -48,26 +48,24 @@ def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> t
     best = values if isinstance(values, Tensor) else values._stored()
     labels = letters(len(structure.shape))
     # Counting from the end makes the first position the highest, and leaves 0 for a group without any.
-    exact = accumulator(torch.float64 if size > 1 << 24 and tensor.dtype.is_floating_point else tensor.dtype)
-    if size > 1 << 53 and exact is not torch.int64:
-        raise InputError(f"dim {dim} has size {size}; positions can be found up to 2**53")
     if isinstance(structure, Mask):
         owner = Full((size,), tensor.device)
         named = labels[dim]
-        ranks = torch.arange(size, 0, -1, dtype=exact, device=tensor.device)
+        ranks = torch.arange(size, 0, -1, device=tensor.device)
     else:
         owner = structure
         named = labels
-        ranks = lookup.remembered(structure, ("ranks", dim, exact), lambda: (size - structure.tensor[dim]).to(exact))
+        ranks = lookup.remembered(structure, ("ranks", dim), lambda: size - structure.tensor[dim])
     groups = Full(tuple(best.shape[: len(labels)]), tensor.device)
     plan = lookup.plan_onto(f"{labels},{named}->{narrowed(groups.shape, structure.shape)}", groups, structure, owner)
-    scores = highest_rank(plan, best, tensor._stored(), ranks).long()
+    highest_rank = applying("rank_if_attained", (1, 2, OUT), torch.int64)
+    scores = reduce_message(plan, highest_rank, (tensor._stored().detach(), ranks, best), "max")
     stored = scores
     if fill is not None:
         first = spread(structure.cache.get(("first absent", dim), lambda: _first_absent(structure, dim)), tensor.ndim)
         scores = torch.maximum(scores, ((fill == values) | (fill != fill)) * (size - first))
     if tensor.requires_grad or under_transform():
-        own = spread(ranks.long()[(None,) * dim] if isinstance(structure, Mask) else ranks.long(), bare._stored().ndim)
+        own = spread(ranks[(None,) * dim] if isinstance(structure, Mask) else ranks, bare._stored().ndim)
         picked = reduced(combined(lambda x, score: x.where(own == score, 0), bare, scores), "sum", (dim,), True)
         values = (picked if fill is None else torch.where(stored == scores, picked, fill)).to(tensor.dtype)
     positions: Any = torch.where(scores > 0, size - scores, -1)
@@ -84,12 +82,12 @@ def _first_absent(pattern: Pattern, dim: int) -> Tensor:
     plan: Any = fills.cell_plan(pattern, cells)
     walk = plan.walk(OUT)
     coordinates = pattern.tensor[dim]
-    starts = walk.pointers[:-1].long()
-    low, high = torch.zeros_like(starts), walk.pointers.diff().long()
+    starts = walk.starts()[:-1].long()
+    low, high = torch.zeros_like(starts), walk.starts().diff().long()
     # A group's coordinates rise, so they equal their ranks up to the first gap, and exceed them after it.
     for _ in range(walk.longest.bit_length()):
         middle = (low + high) >> 1
-        entries = walk.first.index_select(0, (starts + middle).clamp_(max=len(coordinates) - 1))
+        entries = walk.column(1).index_select(0, (starts + middle).clamp_(max=len(coordinates) - 1))
         whole = (coordinates.index_select(0, entries) == middle) & (low < high)
         low, high = torch.where(whole, middle + 1, low), torch.where(whole, high, middle)
     return low.view(cells)

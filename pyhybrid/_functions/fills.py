@@ -9,10 +9,11 @@ from torch import Tensor
 
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, counts, is_integral
-from pyhybrid._engine.autograd import AnyPlan, wants_gradient
+from pyhybrid._engine.autograd import wants_gradient
 from pyhybrid._engine.broadcast import spread, trimmed
+from pyhybrid._engine.graphs import AnyPlan
+from pyhybrid._kernels.task import Shape
 from pyhybrid._planning.equations import letters, narrowed
-from pyhybrid._planning.plan import Shape
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid._tensor.base import H, Hybrid
@@ -55,7 +56,7 @@ def at_entries(plain: Tensor, pattern: Pattern) -> Tensor:
     if all(size == 1 for size in cells):
         return plain.reshape(1, *plain.shape[len(cells) :])
     equation = f"{narrowed(cells, pattern.shape)}->{letters(len(cells))}"
-    return aggregate(lookup.plan_onto(equation, pattern, Full(cells, plain.device)), plain, None, "sum")
+    return aggregate(lookup.plan_onto(equation, pattern, Full(cells, plain.device)), plain)
 
 
 def is_exposed(operand: Any) -> bool:

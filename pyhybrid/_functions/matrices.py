@@ -80,7 +80,7 @@ def _contracted(a: Hybrid | Tensor, b: Hybrid | Tensor, left_dims: int, right_di
         labels.append("".join([letters(1, number) for number in own]))
     out = letters(count) + (left + right).replace("k", "")
     names = ("", "the left operand", "the right operand")
-    return multiply(f"{labels[0]}{left},{labels[1]}{right}->{out}", a, b, None, "sum", None, names)
+    return multiply(f"{labels[0]}{left},{labels[1]}{right}->{out}", (a, b), names)
 
 
 def linear(input: Hybrid | Tensor, weight: Hybrid | Tensor, bias: Hybrid | Tensor | None = None) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._functions import dispatch, signatures
+from pyhybrid._functions import dispatch, signatures, statistics
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._tensor.base import Hybrid, HybridTensor, S
 from pyhybrid.checks import Dims, InputError
@@ -44,7 +44,8 @@ class Reducible(HybridTensor[S]):
         one, with 0 for an empty group (1 for `"mul"`), unless only dense dims are reduced.
 
         Args:
-            aggr: `"sum"`, `"mean"`, `"max"`, `"min"`, `"mul"` or `"any"`.
+            aggr: `"sum"`, `"mean"`, `"max"`, `"min"`, `"mul"`, `"any"`, `"logsumexp"`, or `"var"` and `"std"`,
+                which divide by the number of entries.
             dims: One dim or several; by default, the sparse or masked ones.
             flag: `keepdim`, for a masked tensor. A sparse one needs the keyword.
             empty: The value of a group without entries. It makes a masked result valid there, and is the
@@ -156,5 +157,9 @@ class Reducible(HybridTensor[S]):
         empty: complex | None = None,
     ) -> Any:
         chosen = tuple(range(self._structural_dim)) if dims is None else checks.dims(dims, self.ndim, "dims")
-        result = reduced(signatures.cast(self, dtype), reduction, chosen, keepdim, return_sparse, empty)
+        tensor = signatures.cast(self, dtype)
+        if reduction in checks.STATISTICS and self._has_fill and all(self.shape[dim] for dim in chosen):
+            result = statistics.with_fill(tensor, reduction, chosen, keepdim, return_sparse)
+        else:
+            result = reduced(tensor, reduction, chosen, keepdim, return_sparse, empty)
         return result if dtype is None else result.to(dtype)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import aggregate, counts, is_integral
-from pyhybrid._engine.autograd import AnyPlan, wants_gradient
+from pyhybrid._engine.aggregate import aggregate, counts, is_integral, with_empty
+from pyhybrid._engine.autograd import wants_gradient
 from pyhybrid._engine.broadcast import spread, trimmed
+from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._functions import elementwise, fills, indexing, shapes
-from pyhybrid._kernels.walk import accumulator
+from pyhybrid._kernels.task import accumulator
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime import memory
@@ -72,24 +73,20 @@ def _of_entries(
         values = tensor._values
     key = (count, dims, keepdim, sparse)
     target, plan, labels, out = lookup.remembered(structure, key, lambda: _route(structure, values, *key))
-    reductions = aggregate(plan, values, None, reduction, True)
+    reductions = aggregate(plan, values, reduction, True)
     if over_dense_dims:
         reductions = reductions.to(_dtype(tensor.dtype, reduction))
 
     if empty is not None and not isinstance(target, Pattern):
-        reductions = reductions.masked_fill(spread(counts(plan) == 0, reductions.ndim), empty)
+        reductions = with_empty(plan, reductions, empty)
         if target is not None:
-            target = _all_valid(target)
+            target = lookup.all_valid(target)
     if target is None:
         return reductions
     result = tensor._result(target, reductions, reduction != "mul")._following(tensor, labels, out)
     if empty is not None and isinstance(target, Pattern):
         return result._filled_with(empty)
     return result
-
-
-def _all_valid(mask: Mask) -> Mask:
-    return lookup.remembered(mask, "all valid", lambda: Mask.around(torch.ones_like(mask.tensor)))
 
 
 class _Route(NamedTuple):
@@ -128,7 +125,7 @@ def _dtype(dtype: torch.dtype, reduction: str) -> torch.dtype:
     """Return the dtype that torch would give."""
     if not is_integral(dtype) or reduction in ("max", "min", "any"):
         return dtype
-    return torch.get_default_dtype() if reduction == "mean" else torch.int64
+    return torch.get_default_dtype() if reduction in ("mean", *checks.STATISTICS) else torch.int64
 
 
 def _widened(values: Tensor, reduction: str) -> Tensor:
@@ -148,7 +145,8 @@ def _over_dense_dims(tensor: Hybrid, reduction: str, dims: tuple[int, ...], keep
     rest = [1 if dim in dense else size for dim, size in enumerate(shape) if keepdim or dim not in dense]
     values = tensor._entries().movedim([rows + dim for dim in dense], list(range(rows, rows + len(dense))))
     # Ties share a gradient equally only within one reduction.
-    if not math.prod(sizes) or (reduction in ("max", "min") and (len(dense) < len(dims) or values.is_complex())):
+    shares_ties = reduction in ("max", "min") and (len(dense) < len(dims) or values.is_complex())
+    if shares_ties or reduction in checks.STATISTICS or not math.prod(sizes):
         structure = lookup.extended(structure, sizes)
         return structure, values.reshape(*structure.rows, *rest)
     values = values.reshape(*structure.rows, math.prod(sizes), *rest)

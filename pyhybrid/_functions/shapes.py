@@ -11,9 +11,9 @@ from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate
 from pyhybrid._functions import fills
+from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import keys
 from pyhybrid._planning.equations import letters
-from pyhybrid._planning.plan import Shape
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._tensor.base import H
 from pyhybrid.checks import InputError
@@ -53,7 +53,7 @@ def permute(input: H, dims: Sequence[int]) -> H:
         stored = tensor._stored().permute(second)
     elif out != labels:
         structure, plan = lookup.sparse_result(f"{labels}->{out}", source)
-        stored = None if stored is None else aggregate(plan, stored, None, "sum")
+        stored = None if stored is None else aggregate(plan, stored)
     return tensor._moved(structure, stored, lambda array: array.permute(second))
 
 

@@ -106,7 +106,7 @@ def softmax(log: bool) -> Callable[..., Result]:
     """Return `torch.softmax` or `torch.log_softmax`, which also serve for those of `torch.nn.functional`."""
 
     def normalise(input: Hybrid, dim: int, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Result:
-        return statistics.softmax(cast(input, dtype), checks.dim(dim, input.ndim, "dim"), log)
+        return statistics.softmax(cast(input, dtype), checks.dims(dim, input.ndim, "dim"), log)
 
     return normalise
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import aggregate, is_integral
-from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.aggregate import aggregate, is_integral, reduce_message
+from pyhybrid._engine.messages import applying
+from pyhybrid._engine.reductions import root_of
 from pyhybrid._functions import fills
 from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
-from pyhybrid._kernels.walk import accumulator
+from pyhybrid._kernels.task import OUT, accumulator
 from pyhybrid._planning.equations import letters, without
-from pyhybrid._planning.structures import Mask, Pattern
-from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid._tensor.base import HybridTensor
+from pyhybrid.checks import InputError
 
 Dims = tuple[int, ...]
 
@@ -71,8 +71,7 @@ def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: 
 
     def finish(sums: Tensor) -> Tensor:
         result = sums / torch.where(sizes > 0, (sizes - correction).clamp_min(0), 1).to(sums.dtype)
-        # The root has no derivative at 0, where torch gives a gradient of 0.
-        return (torch.where(result == 0, 0, result.where(result != 0, 1).sqrt()) if root else result).to(real)
+        return (root_of(result) if root else result).to(real)
 
     return _finished(reduced(squares, "sum", dims, True), finish, dims, keepdim)
 
@@ -98,6 +97,8 @@ def _nonzero(sums: Any) -> Any:
 
 def logsumexp(tensor: HybridTensor[Any], dims: Dims, keepdim: bool) -> Any:
     """Return log Σ exp. An empty group gives 0, and a group of -inf has a finite gradient."""
+    if _is_fused(tensor, dims):
+        return reduced(tensor, "logsumexp", dims, keepdim)
     x, dtype = _floats(tensor)
 
     def finish(sums: Tensor, shift: Tensor) -> Tensor:
@@ -118,54 +119,48 @@ def logsumexp(tensor: HybridTensor[Any], dims: Dims, keepdim: bool) -> Any:
     return _finished(sums, lambda sums: torch.where(sizes > 0, finish(sums, shift), 0), dims, keepdim)
 
 
-def softmax(tensor: HybridTensor[Any], dim: int, log: bool) -> Any:
+def with_fill(tensor: HybridTensor[Any], reduction: str, dims: Dims, keepdim: bool, sparse: bool) -> Any:
+    """Do what `reduce` does for `"logsumexp"`, `"var"` or `"std"`, on a tensor whose absent entries count."""
+    if sparse and not _is_dense(tensor, dims):
+        raise InputError(f"{reduction} counts the fill value in every group; leave out return_sparse")
+    if reduction == "logsumexp":
+        return logsumexp(tensor, dims, keepdim)
+    return variance(tensor, dims, 0, keepdim, reduction == "std")
+
+
+def softmax(tensor: HybridTensor[Any], dims: Dims, log: bool) -> Any:
     """Return the softmax or its `log` over the entries. A group of -inf gives zeros, with a finite gradient."""
     x, dtype = _floats(tensor)
-    if _is_dense(x, (dim,)):
+    if _is_fused(x, dims):
+        return _fused_softmax(x, dims, log).to(dtype)
+    if _is_dense(x, dims) and len(dims) == 1:
+        (dim,) = _from_end(x, dims)
 
         def dense(values: Tensor) -> Tensor:
-            lost = values.isneginf().all(dim - x.ndim, True)
-            result = (torch.log_softmax if log else torch.softmax)(values.masked_fill(lost, 0), dim - x.ndim)
+            lost = values.isneginf().all(dim, True)
+            result = (torch.log_softmax if log else torch.softmax)(values.masked_fill(lost, 0), dim)
             return result.masked_fill(lost, -torch.inf if log else 0)
 
         return fills.mapped(x, dense).to(dtype)
-    if not (log or tracing() or under_transform()) and x._fill is None and isinstance(x._structure, Pattern):
-        return x._like(x._structure, _Softmax.apply(x._stored(), x._structure, dim).to(dtype))
-    if isinstance(x._structure, Mask) and x.device.type == "cpu" and x.numel() and not (tracing() or under_transform()):
-        # torch's own is fastest on padded data. It needs a number above -inf in every group.
-        mask = spread(x._structure.tensor, x.ndim)
-        padded = x._stored().where(mask, torch.where(mask.any(dim, True), -torch.inf, 0).to(x.dtype))
-        if padded.detach().amax(dim).min() > -torch.inf:
-            return x._like(x._structure, (torch.log_softmax if log else torch.softmax)(padded, dim).to(dtype))
-    shifted = combined(torch.sub, x, _shift(x, (dim,)))
+    shifted = combined(torch.sub, x, _shift(x, dims))
     powers = combined(torch.exp, shifted)
-    sums = _nonzero(_groups(powers, "sum", (dim,)))
+    sums = _nonzero(_groups(powers, "sum", dims))
     return (combined(torch.sub, shifted, sums.log()) if log else combined(torch.div, powers, sums)).to(dtype)
 
 
-class _Softmax(torch.autograd.Function):
-    """Softmax over a sparse dim in three buffers, where the composed form takes seven."""
+def _is_fused(x: HybridTensor[Any], dims: Dims) -> bool:
+    """Tell whether the groups are made of real entries alone."""
+    return len(dims) > 0 and max(dims) < x._structural_dim and not (x._has_fill or x.dtype.is_complex)
 
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, pattern: Pattern, dim: int) -> Tensor:
-        entry = letters(len(pattern.shape))
-        group = without(entry, [dim])
-        groups = lookup.groups_of(f"{entry}->{group}", pattern)
-        pool, repeat = (
-            lookup.plan_onto(f"{entry}->{group}", groups, pattern),
-            lookup.plan_onto(f"{group}->{entry}", pattern, groups),
-        )
-        powers = aggregate(repeat, aggregate(pool, values, None, "max").nan_to_num_(0, 0, 0).neg_(), None, "sum")
-        sums = _nonzero(aggregate(pool, powers.add_(values).exp_(), None, "sum"))
-        out = aggregate(
-            lookup.plan_onto(f"{entry},{group}->{entry}", pattern, pattern, groups), powers, sums.reciprocal_(), "sum"
-        )
-        ctx.plans = lookup.plan_onto(f"{entry},{entry}->{group}", groups, pattern, pattern), repeat
-        ctx.save_for_backward(out)
-        return out
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        (out,), (pool, repeat) = ctx.saved_tensors, ctx.plans
-        centre = aggregate(repeat, -aggregate(pool, upstream[0], out, "sum"), None, "sum")
-        return centre.add_(upstream[0]).mul_(out), None, None
+def _fused_softmax(x: HybridTensor[Any], dims: Dims, log: bool) -> HybridTensor[Any]:
+    structure, values = x._structure, x._stored()
+    entry = letters(x._structural_dim)
+    group = without(entry, dims)
+    groups = lookup.groups_of(f"{entry}->{group}", structure)
+    pool = lookup.plan_onto(f"{entry}->{group}", groups, structure)
+    repeat = lookup.plan_onto(f"{group}->{entry}", structure, groups)
+    peak = aggregate(pool, values.detach(), "max")
+    total = reduce_message(pool, applying("shifted_exp", (1, OUT)), (values, peak))
+    message = applying("log_softmax" if log else "softmax", (OUT, 1, 1))
+    return x._like(structure, reduce_message(repeat, message, (values, peak, total)))

@@ -131,6 +131,11 @@ def after(name: str, device: torch.device) -> Kernels:
     return _best([other for other in BACKENDS if other != name], device)
 
 
+def plain_torch() -> Kernels:
+    """Return the back end that is made of torch's operators alone."""
+    return _loaded("torch")
+
+
 def _best(names: list[str], device: torch.device) -> Kernels:
     for name in names:
         backend = BACKENDS[name]

@@ -5,86 +5,135 @@ adding their partial results keeps float32 from drifting. Since the cuts depend 
 so do the bits of the result.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pyhybrid._kernels.roles import OUT
+from pyhybrid._kernels.task import NUMBER, OUT, SHARED, Operands, Task, counting, per_task, read
 from pyhybrid._kernels.torch.index import pointers_of
-from pyhybrid._kernels.walk import Leg, Operands, Task, Walk, accumulator, index_dtype
+from pyhybrid._kernels.walk import Form, Walk, index_dtype
 from pyhybrid._runtime import memory
 
-_NO_GRID = (None, None, 1, None, None, None)
+#: Runs a task's kernel on `(operands, results)`. It passes over long rows or, given pieces, computes those alone.
+Launch = Callable[[Walk, Task, Sequence[Tensor | float], Sequence[Tensor], Tensor | None], None]
 
 
 def flat(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Return a tensor whose memory holds exactly these values, in order."""
+    """Return a tensor whose own memory holds exactly these values, in order."""
     # Conjugation and negation may be only flags, and a subclass may have no memory of its own.
-    plain = values.is_contiguous() and values.data_ptr() and not (values.is_conj() or values.is_neg())
-    if plain and (dtype is None or values.dtype is dtype):
+    plain = type(values) in (Tensor, nn.Parameter) and values.is_contiguous() and values.data_ptr()
+    if plain and not (values.is_conj() or values.is_neg()) and (dtype is None or values.dtype is dtype):
         return values
     return memory.empty(values.shape, dtype or values.dtype, values.device).copy_(values)
 
 
-def reads_few(walk: Walk, leg: Leg, values: Tensor) -> bool:
-    """Tell whether the terms read so few rows of `values` that gathering those beats copying all."""
-    return len(values) > 4 * len(walk.first) and len(values) * leg.heads * leg.channels == values.numel()
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    """Allocates, converts and merges for one back end's kernel."""
+
+    launch: Launch
+    #: The most terms that are reduced in one go.
+    piece: int
+    #: Returns the task with the dtypes that the kernel reads and writes.
+    native: Callable[[Task], Task]
+
+    def reduce_rows(self, walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
+        """Reduce each row's terms; see `pyhybrid._kernels.reduce_rows`."""
+        native, given = self.native(task), list[Tensor | float]()
+        for number in task.reads:
+            values, leg = operands[number], native.operands[number]
+            if isinstance(values, Tensor):
+                if not values.is_contiguous() and _reads_few(walk, leg.role, values):
+                    return self.reduce_rows(*_gathered(walk, task, operands, number))
+                values = flat(values, leg.dtype)
+            given.append(values)  # type: ignore[arg-type]
+        rows = walk.shapes[task.role]
+        results = [memory.empty(rows + leg.shape, leg.dtype, walk.device) for leg in native.results]
+        self.launch(walk, native, given, results, None)
+        if walk.most_candidates > self.piece:
+            self._long_rows(walk, native, given, results)
+        if native is task:
+            return results
+        return [out.to(leg.dtype) for out, leg in zip(results, task.results, strict=True)]
+
+    def _long_rows(self, walk: Walk, task: Task, operands: list[Tensor | float], results: list[Tensor]) -> None:
+        cut = walk.remember(("cut", self.piece), lambda: _cut(walk, self.piece))
+        if not len(cut.rows):
+            return
+        partial_task, merges = _in_pieces(task)
+        shapes = [((len(cut.pieces), task.width(leg)), leg.dtype) for leg in partial_task.results]
+        partials = [memory.empty(shape, dtype, walk.device) for shape, dtype in shapes]
+        self.launch(walk, partial_task, operands, partials, cut.pieces)
+        for out, partial, merge in zip(results, partials, merges, strict=True):
+            (merged,) = self.reduce_rows(cut.merge, merge, [partial])
+            if task.reduction in ("max", "min") and walk.grid is not None:
+                merged.masked_fill_(self._emptied(walk, cut)[:, None], 0)
+            out.view(walk.rows, -1).index_put_((cut.rows,), merged)
+
+    def _emptied(self, walk: Walk, cut: "_Cut") -> Tensor:
+        """Tell which long rows the masks leave without any term."""
+
+        def build() -> Tensor:
+            return self.reduce_rows(walk, counting(walk.role), [])[0].view(-1)[cut.rows] == 0
+
+        return walk.remember(("emptied", self.piece), build)
 
 
-def gathered(walk: Walk, side: int, operands: Operands) -> tuple[Walk, Operands]:
-    """Give one of two operands a row for each term, and return the walk that reads them in order."""
-    columns, parts = [walk.first, walk.second], list[Any](operands)
-    parts[side] = parts[side].index_select(0, columns[side])
-
-    def build() -> Walk:
-        columns[side] = torch.arange(len(walk.first), dtype=walk.first.dtype, device=walk.first.device)
-        return Walk(walk.role, walk.rows, walk.pointers, columns[0], columns[1], walk.longest)
-
-    return walk.remember(("gathered", side), build), parts
-
-
-def geometry(walk: Walk) -> tuple[Any, ...]:
-    """Return a walk's grid as arguments: the outer and inner axes as `[axes, 4]` tables, the span, and the masks."""
-    grid = walk.grid
-    if grid is None:
-        return _NO_GRID
-
-    def build() -> tuple[Any, ...]:
-        tables = [torch.tensor(axes or [(1, 0, 0, 0)], device=walk.pointers.device) for axes in grid[:2]]
-        return *tables, grid.span, *grid.masks
-
-    return walk.remember("geometry", build)
+def with_dtypes(task: Task, is_native: Callable[[torch.dtype], bool]) -> Task:
+    """Return the task with its computing dtypes in place of those that a kernel cannot load or store."""
+    operands = tuple(
+        leg if leg.role == NUMBER or is_native(leg.dtype) else leg._replace(dtype=task.dtype_of(read(0, leg).kind))
+        for leg in task.operands
+    )
+    # A sum over heads may be built up in the result's own memory.
+    results = tuple(
+        leg if is_native(leg.dtype) and (leg.per_head or task.heads == 1) else leg._replace(dtype=task.accumulator(n))
+        for n, leg in enumerate(task.results)
+    )
+    if (operands, results) == (task.operands, task.results):
+        return task
+    return dataclasses.replace(task, operands=operands, results=results)
 
 
-def run(
-    launch: Callable[[Tensor, Tensor | None, int], None],
-    reduce_rows: Callable[..., Tensor],
-    walk: Walk,
-    task: Task,
-    dtype: torch.dtype,
-    piece: int,
-) -> Tensor:
-    """Return the result in `dtype`, given `launch(out, pieces, count)`, which passes over rows longer than `piece`."""
-    device, leg = walk.pointers.device, task.legs[0]
-    out = memory.empty(task.shape, dtype, device)
-    launch(out, None, walk.rows)
-    if walk.most_candidates <= piece:
-        return out
-    rows, pieces, merge = walk.remember(piece, lambda: _cut(walk, piece))
-    if not len(rows):
-        return out
-    partial = torch.empty((len(pieces), *leg), dtype=accumulator(dtype), device=device)
-    launch(partial, pieces, len(pieces))
-    merged = reduce_rows(merge, Task(task.reduction, (leg, leg, leg), (len(rows), *leg), dtype), (partial, None), None)
-    if task.reduction in ("max", "min") and walk.grid is not None:
-        # The masks may leave a long row without any term.
-        count = Task("sum", (Leg(1, 1), Leg(1, 1), Leg(1, 1)), (walk.rows, 1, 1), torch.int64)
-        empty = walk.remember(("empty", piece), lambda: reduce_rows(walk, count, (None, None), None)[rows] == 0)
-        merged.masked_fill_(empty, 0)
-    out.view(walk.rows, *leg).index_copy_(0, rows, merged)
-    return out
+def _reads_few(walk: Walk, role: int, values: Tensor) -> bool:
+    """Tell whether the terms read so few rows of a strided operand that gathering those beats copying all."""
+    if walk.grid is not None or role in (walk.role, SHARED):
+        return False
+    return len(values) == walk.sizes[role] > 4 * walk.terms
+
+
+def _gathered(walk: Walk, task: Task, operands: Operands, number: int) -> tuple[Walk, Task, Operands]:
+    """Give an operand one row for each term, in a role of its own."""
+    values = operands[number]
+    assert isinstance(values, Tensor)
+    rows = values.index_select(0, walk.column(task.operands[number].role)).contiguous()
+    shapes = (*walk.shapes[:-1], (walk.terms,), ())
+    wider = walk.remember("wider", lambda: dataclasses.replace(walk, shapes=shapes, columns=(*walk.columns, None)))
+    return wider, _moved(task, number, len(walk.columns)), [*operands[:number], rows, *operands[number + 1 :]]
+
+
+@per_task
+def _moved(task: Task, number: int, role: int) -> Task:
+    legs = list(task.operands)
+    legs[number] = legs[number]._replace(role=role)
+    return dataclasses.replace(task, operands=tuple(legs))
+
+
+@per_task
+def _in_pieces(task: Task) -> tuple[Task, list[Task]]:
+    """Return the task that writes unrounded partial results, and for each the task that merges them."""
+    partials = tuple(leg._replace(dtype=task.accumulator(n)) for n, leg in enumerate(task.results))
+    merges = []
+    for result, partial in zip(task.results, partials, strict=True):
+        width = task.width(result)
+        source = partial._replace(role=1, shape=(width,), per_head=False, axis=1, components=1, planar=False)
+        target = source._replace(role=OUT, dtype=result.dtype)
+        merges.append(Task(task.reduction, (read(0, source),), (source,), (target,), task.dtype, 1, (1, width)))
+    return dataclasses.replace(task, results=partials), merges
 
 
 class _Cut(NamedTuple):
@@ -96,18 +145,36 @@ class _Cut(NamedTuple):
 
 
 def _cut(walk: Walk, piece: int) -> _Cut:
-    lengths = walk.pointers.diff().long()
+    lengths = walk.starts().diff().long()
     if walk.grid is not None:
-        outer, mask = walk.grid.outer, walk.grid.masks[0]
+        outer = walk.grid.outer
         lengths = lengths.as_strided([axis.size for axis in outer], [axis.group for axis in outer])
         lengths = lengths.flatten() * walk.grid.span
+        mask = None if walk.role == SHARED else walk.grid.masks[walk.role]
         if mask is not None:
             lengths = lengths * mask
     rows = (lengths > piece).nonzero()[:, 0]
     counts = (lengths[rows] + piece - 1) // piece
     pointers, owners = pointers_of(counts), torch.repeat_interleave(counts)
-    dtype = index_dtype(len(owners))
-    order = torch.arange(len(owners), dtype=dtype, device=rows.device)
-    pieces = torch.stack([rows[owners], (order - pointers[owners]) * piece], 1)
-    longest = int(counts.max()) if len(rows) else 0
-    return _Cut(rows, pieces, Walk(OUT, len(rows), pointers.to(dtype), order, order, longest))
+    total = len(owners)
+    pieces = torch.stack([rows[owners], (torch.arange(total, device=walk.device) - pointers[owners]) * piece], 1)
+    shapes = ((len(rows),), (total,), ())
+    longest = math.ceil(walk.most_candidates / piece)
+    return _Cut(
+        rows, pieces, Walk(OUT, shapes, walk.device, total, pointers.to(index_dtype(total)), (None,) * 2, longest)
+    )
+
+
+def roles_to_find(form: Form, role: int, roles: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the roles whose rows a loop must find: those that a task reads, and those with masks."""
+    return tuple(sorted({*roles, *form.masked} - {role}))
+
+
+def grid_numbers(walk: Walk, roles: Sequence[int]) -> list[int]:
+    """Return a grid's span, and for each axis its size and its strides in the groups and in `roles`."""
+    if walk.grid is None:
+        return []
+    numbers = [walk.grid.span]
+    for axis in walk.grid.outer + walk.grid.inner:
+        numbers += [axis.size, axis.group, *[axis.strides[role] for role in roles]]
+    return numbers

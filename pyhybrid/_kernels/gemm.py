@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.walk import Grid, Task, Walk, accumulator
+from pyhybrid._kernels.task import SHARED, Leg, Operands, Task
+from pyhybrid._kernels.walk import Grid, Walk
 from pyhybrid._runtime import private
 
 #: Returns a tensor in row-major order.
@@ -14,25 +15,27 @@ Copy = Callable[[Tensor], Tensor]
 
 
 def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
-    """Tell whether a reduction of two operands is better done as a matrix product."""
+    """Tell whether a task is better done as a matrix product."""
     grid = walk.grid
-    if (
-        grid is None
-        or grid.listed
-        or task.reduction != "sum"
-        or not (task.dtype.is_floating_point or task.dtype.is_complex)
-    ):
+    if grid is None or grid.listed or task.factors is None or len(task.factors) != 2 or task.role == SHARED:
         return False
-    if not all(axis.first or axis.second for axis in grid.outer + grid.inner):
+    legs = [task.operands[number] for number in task.factors]
+    first, second = (leg.role for leg in legs)
+    # Every axis and mask must belong to one of the two matrices, or to their product.
+    if len({first, second, task.role}) < 3 or len(walk.columns) > 3:
+        return False
+    if not all(axis.strides[first] or axis.strides[second] for axis in grid.outer + grid.inner):
+        return False
+    if task.heads > 1 and not any(leg.per_head for leg in legs):
         return False
     if not by_fused_rows:
         return True
     fills = _fills(walk, grid)
-    if not walk.pointers.is_cpu and fills[1] * fills[2] < 1:
+    if walk.device.type != "cpu" and fills[first] * fills[second] < 1:
         return False  # Checking that zeros can stand in for the padding would wait for the device.
-    rows = math.prod(axis.size for axis in grid.outer if not axis.second)
-    columns = math.prod(axis.size for axis in grid.outer if not axis.first)
-    channels = max(math.prod(leg) for leg in task.legs)
+    rows = math.prod(axis.size for axis in grid.outer if not axis.strides[second])
+    columns = math.prod(axis.size for axis in grid.outer if not axis.strides[first])
+    channels = max(task.width(leg) for leg in (*legs, *task.results))
     # Nanoseconds for one candidate term, all channels together. Moving channels to the front is paid by the element.
     moves = (1 / rows + 1 / columns + 1 / grid.span) * (1.0 if channels > 1 else 0.3)
     by_gemm = channels * (0.008 + moves) + 50_000 / (walk.rows * grid.span)
@@ -41,47 +44,57 @@ def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
 
 
 def _fills(walk: Walk, grid: Grid) -> list[float]:
-    """Return the share of each mask that is True."""
+    """Return the share of each role's mask that is True."""
     return walk.remember(
         "fills", lambda: [1.0 if mask is None else int(mask.count_nonzero()) / len(mask) for mask in grid.masks]
     )
 
 
-def reduce_rows(walk: Walk, task: Task, first: Tensor, second: Tensor, contiguous: Copy) -> Tensor | None:
+def reduce_rows(walk: Walk, task: Task, operands: Operands, contiguous: Copy) -> Tensor | None:
     """Return the sum of products, or None if zeros cannot stand in for the padding."""
-    grid = walk.grid
-    assert grid is not None
-    dtype, own_leg, fills = accumulator(task.dtype), task.legs[0], _fills(walk, grid)
-    outer, count = len(grid.outer), len(grid.outer) + len(grid.inner)
-    x, y = (
-        _unfold(grid, task, side, values.to(dtype), fills[side], contiguous)
-        for side, values in ((1, first), (2, second))
-    )
-    kept = [*range(outer), *(count + n for n in range(2) if own_leg[n] > 1)]
-    with torch.autocast(first.device.type, enabled=False):
-        out = torch.einsum(*x, *y, kept)
-    # A zero that stands for padding turns an infinity into NaN.
-    if fills[1] * fills[2] < 1 and not out.sum().isfinite():
+    grid, (result,) = walk.grid, task.results
+    assert grid is not None and task.factors is not None  # noqa: PT018
+    if task.accumulator(0) is torch.int64:
         return None
-    # Unlike a view, this result may be written in place after an autograd function returns it.
-    result = private.untracked_view(contiguous(out).to(task.dtype), task.shape)
-    if grid.masks[0] is not None and fills[0] < 1:
-        result.view(walk.rows, -1).masked_fill_(~grid.masks[0][:, None], 0)
-    return result
+    fills, legs = _fills(walk, grid), [task.operands[number] for number in task.factors]
+    roles = (legs[0].role, legs[1].role)
+    matrices = []
+    for number, leg in zip(task.factors, legs, strict=True):
+        values, mask = operands[number], grid.masks[leg.role]
+        assert isinstance(values, Tensor)
+        values = values.to(task.dtype).reshape(-1, task.width(leg))
+        if mask is not None and fills[leg.role] < 1:
+            values = values.where(mask[:, None], 0)
+        matrices += _unfold(grid, task, leg, roles, values.contiguous(), contiguous)
+    count = len(grid.outer) + len(grid.inner)
+    own = _own_sizes(task, result)
+    kept = [*range(len(grid.outer)), *(count + n for n in range(2) if own[n] > 1)]
+    with torch.autocast(walk.device.type, enabled=False):
+        out = torch.einsum(*matrices, kept)
+    # A zero that stands for padding turns an infinity into NaN.
+    if fills[roles[0]] * fills[roles[1]] < 1 and not out.sum().isfinite():
+        return None
+    out = private.untracked_view(contiguous(out).to(result.dtype), walk.shapes[task.role] + result.shape)
+    mask = grid.masks[task.role]
+    if mask is not None and fills[task.role] < 1:
+        out.view(walk.rows, -1).masked_fill_(~mask[:, None], 0)
+    return out
+
+
+def _own_sizes(task: Task, leg: Leg) -> tuple[int, int]:
+    return task.heads if leg.per_head else 1, task.channels[leg.axis]
 
 
 def _unfold(
-    grid: Grid, task: Task, side: int, values: Tensor, fill: float, contiguous: Copy
-) -> tuple[Tensor, list[int]]:
-    """Return an operand with zeros for padding and a dim for each axis that it varies along, and those axes."""
-    leg, mask = task.legs[side], grid.masks[side]
-    width = math.prod(leg)
-    values = values.reshape(-1, width)
-    values = (values if mask is None or fill == 1 else values.where(mask[:, None], 0)).contiguous()
-    axes = [(axis.size, axis[side + 1] * width) for axis in grid.outer + grid.inner]
-    axes += [(leg.heads, leg.channels), (leg.channels, 1)]
+    grid: Grid, task: Task, leg: Leg, roles: tuple[int, int], values: Tensor, contiguous: Copy
+) -> list[Tensor | list[int]]:
+    """Return an operand with a dim for each axis that it varies along, and those axes."""
+    heads, channels = _own_sizes(task, leg)
+    axes = [(axis.size, axis.strides[leg.role] * heads * channels) for axis in grid.outer + grid.inner]
+    axes += [(heads, channels), (channels, 1)]
     labels = [label for label, (size, stride) in enumerate(axes) if stride and size > 1]
     # Batch axes go first, as the matrix product wants them. Left to einsum, this copy is several times slower.
-    batch = [n for n, axis in enumerate(grid.outer) if axis.first and axis.second] + [len(axes) - 2, len(axes) - 1]
+    batch = [n for n, axis in enumerate(grid.outer) if all(axis.strides[role] for role in roles)]
+    batch += [len(axes) - 2, len(axes) - 1]
     labels.sort(key=lambda label: (0, 0) if label in batch else (1, -axes[label][1]))
-    return contiguous(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels
+    return [contiguous(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels]

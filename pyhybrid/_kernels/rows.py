@@ -1,32 +1,55 @@
-"""The way into the row kernel, for every back end."""
+"""The one way into the row kernel, on every back end. Kernels check no bounds, so operands are checked here."""
 
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels import (
-    fused,
-    gemm,  # threads notes the process before any fork
-)
+from pyhybrid._kernels import gemm
 from pyhybrid._kernels.choice import Kernels
-from pyhybrid._kernels.walk import Operands, Task, Triple, Walk
+from pyhybrid._kernels.task import NUMBER, Operands, Task
+from pyhybrid._kernels.walk import Walk
+from pyhybrid._runtime import memory, private
+from pyhybrid.checks import InputError, same_device
 
 
-def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands, gate: Triple | None = None) -> Tensor:
-    """Return, for each row of the walk, the sum, max, min or product of `first[i] * second[j]` over its terms.
+def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
+    """Return the task's results: for each row of the walk, the reduction of the message over its terms.
 
-    A row without terms gives 0, or 1 for a product. NaN propagates. With a table of coefficients,
-    that says how vectors are multiplied, and the reduction is a sum.
-
-    A `gate` holds a tensor for the written role, for `first` and for `second`: an extremum in the
-    output's place, and the two operands that it came from. Only the terms that attained it count,
-    channel by channel.
+    A row without terms gives 0, or 1 for a product. NaN propagates.
     """
-    if not walk.longest or task.empty:
-        return torch.full(task.shape, int(task.reduction == "mul"), dtype=task.dtype, device=walk.pointers.device)
-    if walk.grid is not None and gate is None and task.table is None:
-        first, second = operands
-        if first is not None and second is not None and gemm.suits(walk, task, kernels.fused):
-            out = gemm.reduce_rows(walk, task, first, second, getattr(kernels.rows, "contiguous", fused.flat))
-            if out is not None:
-                return out
-    return kernels.rows.reduce_rows(walk, task, operands, gate)
+    _check(walk, task, operands)
+    if not (walk.longest and walk.rows and task.heads and all(task.channels)):
+        return _without_values(walk, task, operands)
+    if walk.grid is not None and gemm.suits(walk, task, kernels.fused):
+        out = gemm.reduce_rows(walk, task, operands, kernels.rows.contiguous)
+        if out is not None:
+            return [out]
+    return kernels.rows.reduce_rows(walk, task, operands)
+
+
+def _check(walk: Walk, task: Task, operands: Operands) -> None:
+    """Refuse operands that are not what the task was made for, as after an assignment to their `.data`."""
+    for number in task.reads:
+        leg, values = task.operands[number], operands[number]
+        if leg.role == NUMBER:
+            continue
+        assert isinstance(values, Tensor)
+        if values.numel() != walk.sizes[leg.role] * task.width(leg) or values.dtype is not leg.dtype:
+            raise InputError(
+                f"values of shape {list(values.shape)} and dtype {values.dtype} do not fit their indices or mask, "
+                f"which need {[*walk.shapes[leg.role], *leg.shape]} and {leg.dtype}; were they changed in place?"
+            )
+        if values.device != walk.device:
+            same_device(values.device, walk.device, "the values and their indices or mask")
+        if memory.exceeds_storage(values) and not private.is_symbolic_zero(values):
+            raise InputError(f"values of shape {list(values.shape)} have lost their memory, which was resized or freed")
+
+
+def _without_values(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
+    """Return the results where there are no terms, or where some axis has no channels."""
+    rows = walk.shapes[task.role]
+    if walk.longest and walk.rows and any(task.width(leg) for leg in task.results) and task.roots:
+        from pyhybrid._kernels.torch.rows import reduce_rows  # A sum over no channels is 0, and the rest goes on.
+
+        return reduce_rows(walk, task, operands)
+    value = int(task.reduction == "mul")
+    return [torch.full(rows + leg.shape, value, dtype=leg.dtype, device=walk.device) for leg in task.results]

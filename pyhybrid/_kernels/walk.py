@@ -1,118 +1,122 @@
-"""What a back end is told: which terms each row reduces, and how the channels line up."""
+"""A plan's terms, grouped by the role whose rows a kernel writes."""
 
+import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.coefficients import Table
+from pyhybrid._kernels.task import Shape
 from pyhybrid._runtime.cache import once
 
 T = TypeVar("T")
 
-Triple = tuple[Tensor | None, Tensor | None, Tensor | None]
-#: `first` and `second`, and in a product of vectors `third`. A missing one counts as ones.
-Operands = Sequence[Tensor | None]
-
 
 class Axis(NamedTuple):
-    """A regular axis, and how far one step along it moves in the groups and in each operand."""
+    """A regular axis of masked or plain tensors, and how far one step along it moves."""
 
     size: int
+    #: In the groups of listed terms.
     group: int
-    first: int
-    second: int
+    #: In the rows of each role. It is 0 for the written one.
+    strides: tuple[int, ...]
 
 
 class Grid(NamedTuple):
     """The regular part of a walk, for products with masked or plain operands.
 
     Rows are the positions of the `outer` axes. Each picks a group of listed terms, and repeats
-    them at every position of the `inner` axes. A term counts where all three masks allow it.
+    them at every position of the `inner` axes. A term counts where the masks of all roles allow it.
     """
 
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...]
-    #: Flat masks of the written role, of `first` and of `second`.
-    masks: Triple
-    #: False where no operand is sparse, and the list is the single term (0, 0).
+    #: For each role, its flat mask or None.
+    masks: tuple[Tensor | None, ...]
+    #: False where no operand is sparse, and the list is a single term at row 0 of every role.
     listed: bool
-    #: The number of positions on the inner axes.
-    span: int
+
+    @property
+    def span(self) -> int:
+        """The number of positions on the inner axes."""
+        return math.prod(axis.size for axis in self.inner)
 
 
-@dataclass(eq=False, slots=True)
+class Form(NamedTuple):
+    """All that a kernel's code depends on in a walk. A dtype of None stands for a list that is not stored."""
+
+    pointers: torch.dtype | None
+    columns: tuple[torch.dtype | None, ...]
+    #: The roles that have masks.
+    masked: tuple[int, ...] = ()
+    #: The numbers of outer and inner axes, if there is a grid.
+    axes: tuple[int, int] | None = None
+    listed: bool = True
+
+
+@dataclass(eq=False)
 class Walk:
-    """A plan's terms, grouped by the role to be written.
+    """Group `g` holds the terms `pointers[g]` to `pointers[g + 1]`. Without a grid, the groups are the rows.
 
-    Group `g` holds the terms `pointers[g]` to `pointers[g + 1]`, which read the rows `first[t]` and
-    `second[t]`. Without a grid, the groups are the rows. Every index is known to be in range.
+    Every index is known to be in range. A list that would count 0, 1, 2 and so on is None.
     """
 
     role: int
-    rows: int
-    pointers: Tensor
-    first: Tensor
-    second: Tensor
+    #: The shape of each role's rows, and last that of `SHARED`.
+    shapes: tuple[Shape, ...]
+    device: torch.device
+    terms: int
+    pointers: Tensor | None
+    #: For each role, the row that each term names. That of the written role is never read.
+    columns: tuple[Tensor | None, ...]
     #: The most terms in one group.
     longest: int
     grid: Grid | None = None
-    #: Kernel calls that a back end has prepared, and can repeat.
-    launches: dict[Hashable, Any] = field(default_factory=dict)
-    _derived: dict[Hashable, Any] = field(default_factory=dict)
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of rows in each role."""
+        return tuple(math.prod(shape) for shape in self.shapes)
 
     @property
+    def rows(self) -> int:
+        """The number of rows to write."""
+        return self.sizes[self.role]
+
+    @functools.cached_property
     def most_candidates(self) -> int:
         """The most terms in one row, before the masks."""
         return self.longest if self.grid is None else self.longest * self.grid.span
+
+    @functools.cached_property
+    def form(self) -> Form:
+        """What a kernel must be compiled for."""
+        pointers, *columns = [None if part is None else part.dtype for part in (self.pointers, *self.columns)]
+        if self.grid is None:
+            return Form(pointers, tuple(columns))
+        masked = tuple(role for role, mask in enumerate(self.grid.masks) if mask is not None)
+        return Form(pointers, tuple(columns), masked, (len(self.grid.outer), len(self.grid.inner)), self.grid.listed)
 
     def remember(self, key: Hashable, build: Callable[[], T]) -> T:
         """Return what a back end derives from the walk, building it on first need."""
         return once(self._derived, key, build)
 
+    def starts(self) -> Tensor:
+        """Return the pointers, stored or not."""
+        return self._counting() if self.pointers is None else self.pointers
 
-class Leg(NamedTuple):
-    """One row of a role, seen as `[heads, channels]`.
+    def column(self, role: int) -> Tensor:
+        """Return a column, stored or not."""
+        column = self.columns[role]
+        return self._counting()[:-1] if column is None else column
 
-    An operand repeats along an axis of size 1, and the written role sums over it. In a product of
-    vectors, the heads are the components.
-    """
-
-    heads: int
-    channels: int
-
-
-class Task(NamedTuple):
-    """One run of the row kernel. `legs` are those of the written role and of each operand."""
-
-    reduction: str
-    legs: tuple[Leg, ...]
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    table: Table | None = None
-    #: Whether there is nothing to write, or nothing to read.
-    empty: bool = False
-
-
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which values of `dtype` are multiplied and reduced."""
-    if dtype.is_floating_point:
-        return torch.float64 if dtype is torch.float64 else torch.float32
-    if dtype.is_complex:
-        return torch.complex128 if dtype is torch.complex128 else torch.complex64
-    return torch.int64
-
-
-def neutral(reduction: str, floating: bool) -> float:
-    """Return the value that a reduction starts from."""
-    if reduction == "max":
-        return -math.inf if floating else -(2**63)
-    if reduction == "min":
-        return math.inf if floating else 2**63 - 1
-    return 1 if reduction == "mul" else 0
+    def _counting(self) -> Tensor:
+        dtype = index_dtype(self.terms)
+        return self.remember("counting", lambda: torch.arange(self.terms + 1, dtype=dtype, device=self.device))
 
 
 def index_dtype(largest: int) -> torch.dtype:

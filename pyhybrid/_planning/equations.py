@@ -3,7 +3,7 @@
 import string
 from collections.abc import Sequence
 
-from pyhybrid._planning.plan import Shape
+from pyhybrid._kernels.task import Shape
 from pyhybrid._planning.planner import roles_of
 from pyhybrid._runtime.cache import memoized
 from pyhybrid.checks import InputError
@@ -59,16 +59,21 @@ def result_shape(equation: str, names: tuple[str, ...], shapes: tuple[Shape | No
 def parse(equation: str, shapes: tuple[Shape | None, ...], plain: tuple[bool, ...]) -> str:
     """Return a user's equation with `...` spelled out.
 
-    `shapes` are the structural shapes of `(onto, a, b)`, or the whole shapes of those that are `plain`.
+    `shapes` are the structural shapes of `onto` and the operands, or the whole shapes of those that are `plain`.
     """
 
+    names = operand_names(len(shapes) - 1)
+    everyone = range(len(shapes))
+
     def fail(problem: str) -> InputError:
-        known = [f"{name} {list(shape)}" for name, shape in zip(_NAMES, shapes, strict=True) if shape is not None]
+        known = [f"{name} {list(shape)}" for name, shape in zip(names, shapes, strict=True) if shape is not None]
         return InputError(f"equation {equation!r} {problem} (shapes: {', '.join(known)})")
 
     text = equation.replace(" ", "")
-    if text.count("->") != 1 or text.count(",") != 1 or text.index(",") > text.index("->"):
-        raise fail("must name two operands and a result, as in 'ik,kj->ij'")
+    if text.count("->") != 1 or "," in text.partition("->")[2]:
+        raise fail("must name its operands and a result, as in 'ik,kj->ij'")
+    if text.count(",") != len(shapes) - 2:
+        raise fail(f"names {text.count(',') + 1} operands, but got {len(shapes) - 1}")
     parts = roles_of(text)
     batched = [part.startswith("...") for part in parts]
     roles = [part[3:] if dots else part for part, dots in zip(parts, batched, strict=True)]
@@ -78,14 +83,14 @@ def parse(equation: str, shapes: tuple[Shape | None, ...], plain: tuple[bool, ..
         raise fail("repeats a label in the result")
 
     spare = [0 if shape is None else len(shape) - len(labels) for labels, shape in zip(roles, shapes, strict=True)]
-    for role, name in enumerate(_NAMES):
+    for role, name in enumerate(names):
         if spare[role] < 0 or (spare[role] and not batched[role] and not plain[role]):
             kind = "dims" if plain[role] else "sparse or masked dims"
             raise fail(f"names {len(roles[role])} dims of {name}, which has {len(roles[role]) + spare[role]} {kind}")
     # A plain tensor doesn't say where its dense dims start, so it has no more batch dims than the others.
-    exact = [spare[role] for role in range(3) if batched[role] and shapes[role] is not None and not plain[role]]
-    most = max(exact or [spare[role] if batched[role] else 0 for role in range(3)])
-    counts = [min(spare[role], most) if batched[role] else 0 for role in range(3)]
+    exact = [spare[role] for role in everyone if batched[role] and shapes[role] is not None and not plain[role]]
+    most = max(exact or [spare[role] if batched[role] else 0 for role in everyone])
+    counts = [min(spare[role], most) if batched[role] else 0 for role in everyone]
     if shapes[0] is None and batched[0]:
         counts[0] = max(counts)
     batch = [list(letters(count, most - count)) for count in counts]
@@ -94,14 +99,17 @@ def parse(equation: str, shapes: tuple[Shape | None, ...], plain: tuple[bool, ..
         sizes = {
             role: shape[counts[role] - back] for role, shape in enumerate(shapes) if shape and counts[role] >= back
         }
-        for role in (1, 2):
+        for role in everyone[1:]:
             if sizes.get(role) == 1 and any(size != 1 for size in sizes.values()):
                 batch[role][-back] = letters(1, role * most + back)
-    out, left, right = ["".join(batch[role]) + roles[role] for role in range(3)]
-    unknown = [label for label in out if label not in left + right]
+    out, *operands = ["".join(batch[role]) + roles[role] for role in everyone]
+    unknown = [label for label in out if label not in "".join(operands)]
     if unknown and shapes[0] is None:
-        raise fail(f"has {unknown[0]!r} in the result but in neither operand; pass onto= to give that dim a size")
-    return f"{left},{right}->{out}"
+        raise fail(f"has {unknown[0]!r} in the result but in no operand; pass onto= to give that dim a size")
+    return f"{','.join(operands)}->{out}"
 
 
-_NAMES = ("onto", "a", "b")
+@memoized
+def operand_names(count: int) -> tuple[str, ...]:
+    """Return what errors call the target and the operands of `contract`."""
+    return "onto", *[f"operand {number + 1}" for number in range(count)]

@@ -1,6 +1,7 @@
 """Finds the entries of two or three sparse operands that agree on the labels they share."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,6 +68,44 @@ def pairs(first: Table, second: Table, sizes: Sizes, cost: Cost = LISTING) -> tu
     require_terms(int(counts.sum()), first.device, cost)
     owners, slots = expand(groups.pointers.index_select(0, queries), counts)
     return owners, groups.first.index_select(0, slots)
+
+
+def matches(tables: Sequence[Table], sizes: Sizes, cost: Cost = LISTING) -> list[Tensor]:
+    """Return each table's position in every match of two or more, whose entries are distinct and sorted.
+
+    The matches so far are joined with a table that only filters them, or else with two that close a cycle.
+    So the paths of a triangle are never listed.
+    """
+    joined, rest = tables[0], dict(enumerate(tables[1:], 1))
+    found: dict[int, Tensor] = {}
+    while rest:
+        numbers = _next_to_join(joined, rest)
+        if len(numbers) == 1:
+            kept, *new = pairs(joined, rest[numbers[0]], sizes, cost)
+        else:
+            kept, groups = triples(joined, rest[numbers[0]], rest[numbers[1]], sizes)
+            new = [groups.first, groups.second]
+        found = {number: rows.index_select(0, kept) for number, rows in found.items()} or {0: kept}
+        found.update(zip(numbers, new, strict=True))
+        rest = {number: table for number, table in rest.items() if number not in found}
+        columns = {}
+        for number, rows in found.items():
+            for label, column in tables[number].columns.items():
+                if label not in columns and any(label in table.columns for table in rest.values()):
+                    columns[label] = column.index_select(0, rows)
+        joined = Table(columns, kept.shape[0], joined.device)
+    return [found[number] for number in range(len(tables))]
+
+
+def _next_to_join(joined: Table, rest: dict[int, Table]) -> tuple[int, ...]:
+    touching = [number for number, table in rest.items() if table.shared(joined)]
+    for number, table in rest.items():
+        if len(table.shared(joined)) == len(table.columns):
+            return (number,)
+    for first, second in itertools.combinations(touching, 2):
+        if any(label not in joined.columns for label in rest[first].shared(rest[second])):
+            return first, second
+    return ((touching or list(rest))[0],)
 
 
 def triples(target: Table, left: Table, right: Table, sizes: Sizes) -> tuple[Tensor, Groups]:

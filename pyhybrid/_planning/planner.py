@@ -10,11 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.roles import OUT
-from pyhybrid._kernels.tables import Groups
+from pyhybrid._kernels.task import OUT
 from pyhybrid._planning import joins, keys
 from pyhybrid._planning.joins import Table
-from pyhybrid._planning.plan import Label, Layout, Plan
+from pyhybrid._planning.plan import Label, Layout, Plan, Rows
 from pyhybrid._planning.structures import AnyStructure, Mask, Pattern
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.memory import TOO_DENSE
@@ -39,43 +38,44 @@ def label_sizes(roles: Sequence[str], structures: Sequence[AnyStructure | None])
 
 
 def build(equation: str, structures: Sequence[AnyStructure | None]) -> tuple[Plan, Pattern | None]:
-    """Return the plan for the structures `(target, left[, right])`, whose sizes agree.
+    """Return the plan for the structures of a target and its operands, whose sizes agree.
 
-    Without a target, the operands are sparse, and the pattern of the result is returned too.
+    Without a target, sparse operands have all of the result's labels, and its pattern is returned too.
     """
     roles = roles_of(equation)
     sizes = label_sizes(roles, structures)
     target, source = structures[OUT], structures[1]
     assert source is not None
-    device = source.device
     if target is not None:
-        memory.require(8 * math.prod(target.rows), device, "the result", TOO_DENSE)
-    terms = _Terms(roles, structures, sizes, device)
+        memory.require(8 * math.prod(target.rows), source.device, "the result", TOO_DENSE)
+    terms = _Terms(roles, structures, sizes, source.device)
     derived = terms.derive_target() if target is None else None
-    present = [structure or derived for structure in structures]
-    shapes = [structure.rows for structure in present if structure is not None] + [()]
-    grids = [role for role in range(len(roles)) if role not in terms.rows]
+    present = [structure for structure in (target or derived, *structures[1:]) if structure is not None]
+    shapes = [structure.rows for structure in present]
+    strides = {
+        role: dict(zip(roles[role], keys.strides_of(structure.rows), strict=True))
+        for role, structure in enumerate(present)
+        if not isinstance(structure, Pattern)
+    }
 
-    labels, axes, masks = {}, list[Sequence[str]](roles), list[Tensor | None]([None] * 3)
-    strides = {role: dict(zip(roles[role], keys.strides_of(shapes[role]), strict=True)) for role in grids}
-    columns = dict(terms.rows)
-    for role, structure in enumerate(present):
-        if role in grids:
+    labels: dict[str, Label] = {}
+    axes = list[Sequence[str]](roles)
+    columns = []
+    for role in range(len(roles)):
+        if role in strides:
             for label in roles[role]:
-                steps = tuple(strides.get(other, {}).get(label, 0) for other in range(3))
+                steps = tuple(strides.get(other, {}).get(label, 0) for other in range(len(roles)))
                 labels[label] = Label(sizes[label], steps, terms.lists(label))
-            columns[role] = terms.offsets(strides[role])
-            masks[role] = structure.tensor.view(-1) if isinstance(structure, Mask) else None
         else:
             axes[role] = [f"entries of {role}"]
-            labels[axes[role][0]] = Label(shapes[role][0], (1, 1, 1), True)
-    ordered = [columns[role] for role in range(len(roles))]
-    rows = (shapes[0], shapes[1], shapes[2])
+            labels[axes[role][0]] = Label(shapes[role][0], (1,) * len(roles), True)
+        columns.append(terms.offsets(strides[role]) if role in strides else terms.entries(role))
     if not all(label.size for label in labels.values()):
-        return Plan(rows, [column[:0] for column in ordered]), derived
-    if all(label.listed or label.size == 1 for label in labels.values()) and all(mask is None for mask in masks):
-        return Plan(rows, ordered, None, terms.by_output), derived
-    return Plan(rows, ordered, Layout(axes, labels, (masks[0], masks[1], masks[2])), terms.by_output), derived
+        return Plan(shapes, [keys.positions(0, source.device)] * len(roles), 0, source.device), derived
+    masks = tuple(structure.tensor.view(-1) if isinstance(structure, Mask) else None for structure in present)
+    is_listed = all(label.listed or label.size == 1 for label in labels.values())
+    layout = None if is_listed and all(mask is None for mask in masks) else Layout(axes, labels, masks)
+    return Plan(shapes, columns, terms.count, source.device, layout, terms.by_output), derived
 
 
 class _Terms:
@@ -84,44 +84,58 @@ class _Terms:
     def __init__(
         self, roles: list[str], structures: Sequence[AnyStructure | None], sizes: dict[str, int], device: torch.device
     ) -> None:
-        self._out, self._sizes, self._device = roles[OUT], sizes, device
-        self._tables: dict[int, Table] = {}
-        self._on_diagonal: dict[int, Tensor | None] = {}
-        for role, structure in enumerate(structures):
-            if isinstance(structure, Pattern):
-                self._tables[role], self._on_diagonal[role] = _table(structure, roles[role])
-        self.by_output: Groups | None = None
+        self._out = roles[OUT]
+        self._sizes = sizes
+        self._device = device
         #: The labels of the only operand, if its entries are sorted and distinct.
         self._source = roles[1] if len(roles) == 2 and getattr(structures[1], "canonical", False) else None
-        tables, found = list(self._tables.values()), list[Tensor | None]()
-        # One pattern under the same labels matches itself entry by entry.
-        if len({(id(structures[role]), roles[role]) for role in self._tables}) == 1:
-            found = [None] * len(tables)
-        elif len(tables) == 2:
-            cost = joins.cost_with_new_pattern(len(roles[OUT])) if structures[OUT] is None else joins.LISTING
-            found = [*joins.pairs(tables[0], tables[1], sizes, cost)]
-        elif len(tables) == 3:
-            owners, self.by_output = joins.triples(tables[0], tables[1], tables[2], sizes)
-            found = [owners, self.by_output.first, self.by_output.second]
-        self.count = 1 if not found else tables[0].entries if found[0] is None else found[0].shape[0]
-        #: For each sparse role, each term's position in the table; None stands for 0, 1, ...
-        self._found = dict(zip(self._tables, found, strict=True))
-        #: For each sparse role, each term's entry.
-        self.rows: dict[int, Tensor] = {}
-        for role, positions in self._found.items():
-            rows = keys.positions(self.count, device) if positions is None else positions
-            entries = self._on_diagonal[role]
-            self.rows[role] = rows if entries is None else entries.index_select(0, rows)
+        self._tables: list[Table] = []
+        self._on_diagonal: list[Tensor | None] = []
+        #: Each sparse role's table. A pattern under the same labels matches itself entry by entry, so is one table.
+        self._table_of: dict[int, int] = {}
+        numbers: dict[tuple[int, str], int] = {}
+        for role, structure in enumerate(structures):
+            if isinstance(structure, Pattern):
+                self._table_of[role] = numbers.setdefault((id(structure), roles[role]), len(numbers))
+                if len(numbers) > len(self._tables):
+                    table, on_diagonal = _table(structure, roles[role])
+                    self._tables.append(table)
+                    self._on_diagonal.append(on_diagonal)
+
+        self.by_output: Rows | None = None
+        #: For each table, each term's position in it; None stands for 0, 1, ...
+        self._found: Sequence[Tensor | None] = [None] * len(self._tables)
+        if len(self._tables) == 3 and OUT in self._table_of:
+            owners, groups = joins.triples(self._tables[0], self._tables[1], self._tables[2], sizes)
+            self._found = [owners, groups.first, groups.second]
+            if self._on_diagonal[0] is None:
+                self.by_output = Rows(groups.pointers, groups.longest)
+        elif len(self._tables) > 1:
+            cost = joins.cost_with_new_pattern(len(self._out)) if structures[OUT] is None else joins.LISTING
+            self._found = joins.matches(self._tables, sizes, cost)
+        self.count = 1
+        if self._tables:
+            self.count = self._tables[0].entries if self._found[0] is None else self._found[0].shape[0]
+        #: Each term's entry of a result whose pattern is derived.
+        self._owners: Tensor | None = None
+
+    def entries(self, role: int) -> Tensor | None:
+        """Return each term's entry in a sparse role, or None if they are all its entries in order."""
+        if role not in self._table_of:
+            return self._owners
+        found, on_diagonal = self._found[self._table_of[role]], self._on_diagonal[self._table_of[role]]
+        if on_diagonal is None:
+            return found
+        return on_diagonal if found is None else on_diagonal.index_select(0, found)
 
     def lists(self, label: str) -> bool:
         """Tell whether the terms have a coordinate for `label`."""
-        return any(label in table.columns for table in self._tables.values())
+        return any(label in table.columns for table in self._tables)
 
     def column(self, label: str) -> Tensor:
         """Return each term's coordinate, which is 0 on a new axis."""
-        for role, table in self._tables.items():
+        for table, found in zip(self._tables, self._found, strict=True):
             if label in table.columns:
-                found = self._found[role]
                 return table.columns[label] if found is None else table.columns[label].index_select(0, found)
         return torch.zeros(self.count, dtype=torch.int64, device=self._device)
 
@@ -129,11 +143,13 @@ class _Terms:
         """Return the row of a masked or plain tensor at which each term starts."""
         total = None
         for label, stride in reversed(strides.items()):
-            if self.lists(label):
-                column = self.column(label)
-                total = (
-                    (column if stride == 1 else column * stride) if total is None else total.add(column, alpha=stride)
-                )
+            if not self.lists(label):
+                continue
+            column = self.column(label)
+            if total is None:
+                total = column if stride == 1 else column * stride
+            else:
+                total = total.add(column, alpha=stride)
         return self.column("") if total is None else total
 
     def derive_target(self) -> Pattern:
@@ -144,19 +160,17 @@ class _Terms:
             return self._permuted(self._source, columns, shape)
         coordinates, runs = keys.distinct(columns, shape, self.count, self._device)
         order = runs.groups.first
-        for role, rows in self.rows.items():
-            plain = self._found[role] is None and self._on_diagonal[role] is None
-            self.rows[role] = order if plain else rows.index_select(0, order)
-        self.rows[OUT], self.by_output = runs.owners, runs.groups
+        self._found = [order if found is None else found.index_select(0, order) for found in self._found]
+        self._owners = runs.owners
+        self.by_output = Rows(runs.groups.pointers, runs.groups.longest)
         return Pattern(coordinates, shape)
 
     def _permuted(self, labels: str, columns: list[Tensor], shape: tuple[int, ...]) -> Pattern:
         """Reorder the dims of sorted, distinct entries. Trailing dims that keep their order need no sorting."""
         places = [labels.index(label) for label in self._out]
         count = max(dim for dim in range(1, len(places)) if places[dim - 1] > places[dim])
-        order, steps = keys.order(columns[:count], shape[:count]), keys.positions(self.count + 1, self._device)
-        self.rows = {OUT: steps[:-1], 1: order}
-        self.by_output = Groups(steps, order, order, min(self.count, 1))
+        order = keys.order(columns[:count], shape[:count])
+        self._found = [order]
         return Pattern(keys.reordered(columns, order), shape)
 
 

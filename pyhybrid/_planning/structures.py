@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pyhybrid import checks
 from pyhybrid._kernels import kernels_for
-from pyhybrid._planning.plan import Shape
+from pyhybrid._kernels.task import Shape
 from pyhybrid._runtime import cache, private
 from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced, unwrapped
 from pyhybrid.checks import InputError

@@ -13,7 +13,7 @@ import torch
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
 
-TOO_DENSE = "keep the result sparse with return_sparse=True, or choose its entries with onto="
+TOO_DENSE = "keep it sparse: contract and the reduction methods take return_sparse=True"
 
 # Below this, looking up the limit would cost more than it could save.
 _ALWAYS_FITS = 1 << 27
@@ -53,10 +53,15 @@ def flaw_for_kernels(tensor: torch.Tensor) -> str | None:
         return "is strided"
     if tensor.is_conj() or tensor.is_neg():
         return "is yet to be conjugated or negated"
-    size = tensor.nbytes
-    if size and tensor.untyped_storage().nbytes() < size + tensor.storage_offset() * tensor.itemsize:
-        return "has more elements than its storage, which was resized or freed"
-    return None
+    return "has more elements than its storage, which was resized or freed" if exceeds_storage(tensor) else None
+
+
+def exceeds_storage(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor reaches past its memory, as it does after `untyped_storage().resize_(0)`."""
+    span = tensor.numel()
+    if span and not tensor.is_contiguous():
+        span = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
+    return span > 0 and tensor.untyped_storage().nbytes() < (span + int(tensor.storage_offset())) * tensor.itemsize
 
 
 def require(nbytes: int, device: torch.device, what: str, remedy: str) -> None:

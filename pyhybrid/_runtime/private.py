@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -42,8 +43,35 @@ def forward_mode_active() -> bool:
 @contextlib.contextmanager
 def modes_disabled() -> Iterator[None]:
     """Run a block outside `torch.func` and any dispatch mode."""
-    with torch._C._DisableFuncTorch(), _disable_current_modes():
+    with temporarily_clear_interpreter_stack(), _disable_current_modes():
         yield
+
+
+def forward_mode_enabled() -> contextlib.AbstractContextManager[None]:
+    """Let a block take forward derivatives, even inside an autograd function."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def autograd_setting() -> tuple[object, ...]:
+    """Return what changes inside an autograd function, and inside `torch.utils.checkpoint`."""
+    return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_opaque_to_functions(tensor: Tensor) -> bool:
+    """Tell whether an autograd function cannot unwrap a tensor: one of `is_grads_batched` or of `functionalize`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._is_functional_tensor(tensor)
+
+
+def exchange_contents(first: Tensor, second: Tensor) -> None:
+    """Make each of two Python objects stand for the other's tensor, with its autograd history."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def is_surely(condition: bool) -> bool:
+    """Tell whether a condition on sizes holds. One on a tracer's sizes must hold for all that they may be."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
 def write_count(tensor: Tensor) -> int:

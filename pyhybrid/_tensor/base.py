@@ -173,16 +173,24 @@ class HybridTensor(Described, Generic[S]):
         """Return values that any function may be applied to: like `_stored`, with zeros as padding."""
         return self._stored()
 
+    def _nonzero_fill(self) -> Tensor | None:
+        """Return `_fills`, unless the absent entries are known to add nothing to a sum, nor to its derivative."""
+        fill = self._fill
+        if isinstance(fill, Tensor) and (tracing() or has_derivative(fill) or innermost(fill).any()):
+            return self._fills()
+        return None
+
     def _factors(self, user: str = "a product") -> Tensor | None:
         """Return the values for something that passes over the absent entries, as it may if they are zeros."""
-        if isinstance(self._fill, Tensor):
-            message = f"{user} needs a fill value of 0 or None; compute with .to_dense() instead"
-            if has_derivative(self._fill):
-                raise InputError(f"this fill value has a derivative, but {message}")
-            if tracing():
-                private.assert_async(~self._fill.any(), message)
-            elif innermost(self._fill).any():
-                raise InputError(message)
+        fill = self._nonzero_fill()
+        if fill is None:
+            return self._values
+        message = f"{user} needs a fill value of 0 or None; compute with .to_dense() instead"
+        if has_derivative(fill):
+            raise InputError(f"this fill value has a derivative, but {message}")
+        if not tracing():
+            raise InputError(message)
+        private.assert_async(~fill.any(), message)
         return self._values
 
     def to_dense(self) -> Tensor:
@@ -386,7 +394,7 @@ class HybridTensor(Described, Generic[S]):
     def _gathered(self, equation: str, source: AnyStructure, values: Tensor | None, names: tuple[str, str]) -> Self:
         result_shape(equation, names, (self._structure.shape, source.shape))
         plan = lookup.plan_onto(equation, self._structure, source)
-        return self._result(self._structure, aggregate(plan, values, None, "sum"), zeroed=True)
+        return self._result(self._structure, aggregate(plan, values), zeroed=True)
 
     def _diagonal(self, labels: str, out: str) -> Self:
         """Take the diagonal of the structural dims that have one label."""
@@ -396,7 +404,7 @@ class HybridTensor(Described, Generic[S]):
             structure: Any = lookup.mask_diagonal(source, labels, out)
         else:
             structure, plan = lookup.sparse_result(f"{labels}->{out}", source)
-            values = None if self._values is None else aggregate(plan, self._values, None, "sum")
+            values = None if self._values is None else aggregate(plan, self._values)
 
         def move(array: Tensor) -> Tensor:
             varying = {label for label, size in zip(labels, array.shape, strict=False) if size != 1}

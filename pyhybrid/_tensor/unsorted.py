@@ -24,4 +24,4 @@ class Unsorted(NamedTuple):
         """Return the parameter's present values on `pattern`, the listing's sorted and distinct entries."""
         labels = letters(len(pattern.shape))
         plan = lookup.plan_onto(f"{labels}->{labels}", pattern, self.listing)
-        return aggregate(plan, self.parameter, None, self.reduction)
+        return aggregate(plan, self.parameter, self.reduction)

@@ -1,6 +1,6 @@
 """All that exists for PygHO: its named products, term lists, hashing and scatter, and its module paths."""
 
-from pyhybrid.backend import Mamamm, MaTensor, Spmamm, Spmm, Spspmm, SpTensor, hashing, products, segments, terms, utils
+from pyhybrid.backend import Mamamm, MaTensor, Spmamm, Spmm, Spspmm, SpTensor, utils
 
 __all__ = [
     "MaTensor",
@@ -9,9 +9,5 @@ __all__ = [
     "Spmamm",
     "Spmm",
     "Spspmm",
-    "hashing",
-    "products",
-    "segments",
-    "terms",
     "utils",
 ]

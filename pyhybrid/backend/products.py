@@ -7,13 +7,18 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import with_dense_dims
+from pyhybrid._engine.factors import reduce_product
+from pyhybrid._engine.fusion import reduce_functions
+from pyhybrid._engine.recording import Argument
+from pyhybrid._kernels.task import OUT
 from pyhybrid._planning.equations import letters, pairing, result_shape
 from pyhybrid._planning.planner import roles_of
 from pyhybrid._planning.structures import Mask
 from pyhybrid._runtime.cache import memoized
 from pyhybrid.backend import terms
+from pyhybrid.bilinear import Bilinear
 from pyhybrid.checks import InputError
-from pyhybrid.contraction import Product, multiply, reduce_messages, reduce_products, rows_of, weights_of
+from pyhybrid.contraction import Function, Rule, multiply, reduce_by_rule
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.sparse import SparseTensor
 
@@ -25,7 +30,7 @@ def _contracted(tensor: SparseTensor | MaskedTensor, dim: int, argument: str, ba
     return position
 
 
-def spmm(A: SparseTensor, dim1: int, X: Tensor, aggr: str = "sum", *, product: Product = None) -> Tensor:
+def spmm(A: SparseTensor, dim1: int, X: Tensor, aggr: str = "sum", *, product: Function | None = None) -> Tensor:
     """Contract dim `dim1` of a sparse tensor with dim 0 of a plain one: A·X for `dim1=1`, Aᵀ·X for `dim1=0`.
 
     `A` is `[n, m, *dense]`, and `X` is `[m, *dense]` or `[n, *dense]`.
@@ -38,7 +43,7 @@ def spmm(A: SparseTensor, dim1: int, X: Tensor, aggr: str = "sum", *, product: P
     if not X.ndim:
         raise InputError("X has no dims; its dim 0 is contracted with dim1 of A")
     equation = pairing(A.sparse_dim, _contracted(A, dim1, "dim1"), 1, 0, 0)
-    return multiply(equation, A, X, None, aggr, product, ("", "A", "X"))
+    return multiply(equation, (A, X), ("", "A", "X"), None, Rule.of(aggr, product))
 
 
 def _sparse_pairing(A: SparseTensor, dim1: int, B: SparseTensor, dim2: int) -> str:
@@ -56,7 +61,7 @@ def spspmm(
     tar_ind: Tensor | None = None,
     acd: Tensor | None = None,
     *,
-    product: Product = None,
+    product: Function | None = None,
 ) -> SparseTensor:
     """Contract dim `dim1` of `A` with dim `dim2` of `B`. The result has A's other sparse dims, then B's.
 
@@ -73,16 +78,18 @@ def spspmm(
     """
     equation, names = _sparse_pairing(A, dim1, B, dim2), ("tar_ind", "A", "B")
     if tar_ind is None and acd is None and bcd is None:
-        return multiply(equation, A, B, None, aggr, product, names)
-    reduction, left, right = checks.reduction(aggr, "aggr"), A._structure, B._structure
+        return multiply(equation, (A, B), names, None, Rule.of(aggr, product))
+    rule, left, right = Rule.of(aggr, product), A._structure, B._structure
     shape = result_shape(equation, names, (None, left.shape, right.shape))
     target, listed = terms.given(equation, shape, left, right, tar_ind, acd, bcd)
     onto = A._like(target, None)._following(A, roles_of(equation)[1], roles_of(equation)[0])
     if listed is None:
-        return multiply(equation, A, B, onto, aggr, product, names)
-    return onto._result(
-        target, reduce_products(lookup.plan_of(listed), A, B, reduction, product, weights_of(product, A))
-    )
+        return multiply(equation, (A, B), names, onto, rule)
+    plan, arguments = lookup.plan_of(listed), [Argument(1, A._factors()), Argument(2, B._factors())]
+    if rule.is_plain:
+        return onto._result(target, reduce_product(plan, arguments, rule.reduction, counts_flags=True))
+    weights = product._weights_for(A) if isinstance(product, Bilinear) else None
+    return onto._result(target, reduce_by_rule(plan, arguments, rule, weights))
 
 
 def spspmpnn(
@@ -97,7 +104,8 @@ def spspmpnn(
 ) -> SparseTensor:
     """Like `spspmm` onto the entries of `C`, with `message_func(a, b, c, target)` in place of `a * b`.
 
-    Its arguments have one row for each term; `target` is the term's entry of `C`. `acd` may be None.
+    Its arguments have one row for each term; `target` is the term's entry of `C`. It is fused as the
+    `product` of `contract` is. `acd` may be None.
 
     >>> A = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0])
     >>> spspmpnn(A, 1, A, 0, A, None, lambda a, b, c, target: a + b + c).values
@@ -110,16 +118,16 @@ def spspmpnn(
     checks.function(message_func, "message_func")
     result_shape(equation, ("C", "A", "B"), tuple([structure.shape for structure in structures]))
     if acd is None:
-        listed = lookup.terms_of(lookup.plan_onto(equation, *structures))
+        plan = lookup.plan_onto(equation, *structures)
     else:
-        listed = terms.listing(acd, "acd", *structures)
-    c, a, b = [rows_of(listed, role, tensor._factors()) for role, tensor in enumerate((C, A, B))]
-    messages = message_func(a, b, c, listed.public_copy()[0])
-    return C._result(C._structure, reduce_messages(listed, messages, reduction, "message_func"))
+        plan = lookup.plan_of(terms.listing(acd, "acd", *structures))
+    arguments = [Argument(1, A._factors()), Argument(2, B._factors()), Argument(OUT, C._factors())]
+    arguments.append(Argument(OUT, None, is_row_number=True))
+    return C._result(C._structure, reduce_functions(plan, {"message_func": message_func}, arguments, reduction))
 
 
 def spsphadamard(
-    A: SparseTensor, B: SparseTensor, b2a: Tensor | None = None, *, product: Product = None
+    A: SparseTensor, B: SparseTensor, b2a: Tensor | None = None, *, product: Function | None = None
 ) -> SparseTensor:
     """Multiply elementwise, on the entries that both have. A `b2a` from `spsphadamard_ind` is checked, but not needed.
 
@@ -134,7 +142,7 @@ def spsphadamard(
     if b2a is not None:
         result_shape(equation, names, (None, A._structure.shape, B._structure.shape))
         terms.check_matches(b2a, A._structure, B._structure)
-    return multiply(equation, A, B, A if A._structure is B._structure else None, "sum", product, names)
+    return multiply(equation, (A, B), names, A if A._structure is B._structure else None, Rule.of("sum", product))
 
 
 def _masked_target(mask: Tensor, template: MaskedTensor, equation: str) -> MaskedTensor:
@@ -152,7 +160,7 @@ def spmamm(
     mask: Tensor | None = None,
     aggr: str = "sum",
     *,
-    product: Product = None,
+    product: Function | None = None,
 ) -> MaskedTensor:
     """Contract dim `dim1` of a batch of sparse matrices with dim `dim2` of `B`, whose place A's free axis takes.
 
@@ -169,9 +177,9 @@ def spmamm(
     equation = _in_place(A.sparse_dim, dims[0], B.masked_dim, dims[1], batch)
     equation = _broadcast_batch(equation, A, B) if batch else equation
     if mask is not None:
-        return multiply(equation, A, B, _masked_target(mask, B, equation), aggr, product, names)
+        return multiply(equation, (A, B), names, _masked_target(mask, B, equation), Rule.of(aggr, product))
     unchanged = result_shape(equation, names, (None, A._structure.shape, B._structure.shape)) == B._structure.shape
-    return multiply(equation, A, B, B if unchanged else None, aggr, product, names)
+    return multiply(equation, (A, B), names, B if unchanged else None, Rule.of(aggr, product))
 
 
 @memoized
@@ -199,7 +207,7 @@ def mamamm(
     broadcast_firstdim: bool = True,
     *,
     aggr: str = "sum",
-    product: Product = None,
+    product: Function | None = None,
 ) -> MaskedTensor:
     """Contract dim `dim1` of `A` with dim `dim2` of `B`, over the valid entries.
 
@@ -216,7 +224,7 @@ def mamamm(
     equation = pairing(A.masked_dim, dims[0], B.masked_dim, dims[1], batch)
     equation = _broadcast_batch(equation, A, B) if batch else equation
     onto = None if mask is None else _masked_target(mask, A, equation)
-    return multiply(equation, A, B, onto, aggr, product, ("mask", "A", "B"))
+    return multiply(equation, (A, B), ("mask", "A", "B"), onto, Rule.of(aggr, product))
 
 
 def _dim_count(count: int, tensor: Tensor, argument: str) -> int:
@@ -237,7 +245,7 @@ def batched_tensordot(A: Tensor, catdim1: int, dim1: int, B: Tensor, catdim2: in
     A, B = checks.tensor(A, "A"), checks.tensor(B, "B")
     catdim1, catdim2 = _dim_count(catdim1, A, "catdim1"), _dim_count(catdim2, B, "catdim2")
     dim1, dim2 = checks.dim(dim1, A.ndim, "dim1", catdim1), checks.dim(dim2, B.ndim, "dim2", catdim2)
-    return multiply(pairing(catdim1, dim1, catdim2, dim2, 0), A, B, None, "sum", None, ("", "A", "B"))
+    return multiply(pairing(catdim1, dim1, catdim2, dim2, 0), (A, B), ("", "A", "B"))
 
 
 def broadcast_denseshape(A: Tensor, densedim1: int, B: Tensor, densedim2: int) -> tuple[Tensor, Tensor]:

@@ -37,8 +37,8 @@ def torch_scatter_reduce(dim: int, src: Tensor, ind: Tensor, dim_size: int | Non
     listing = Pattern.of(ind, None if dim_size is None else (checks.size(dim_size, "dim_size"),), "ind")
     plan = lookup.plan_onto("i->i", Full(listing.shape, listing.device), listing)
     if not dim:
-        return aggregate(plan, src, None, reduction)
-    return aggregate(plan, src.movedim(dim, 0), None, reduction).movedim(0, dim)
+        return aggregate(plan, src, reduction)
+    return aggregate(plan, src.movedim(dim, 0), reduction).movedim(0, dim)
 
 
 def coalesce(

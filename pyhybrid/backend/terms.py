@@ -5,9 +5,9 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
+from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import joins
 from pyhybrid._planning.equations import letters, pairing
-from pyhybrid._planning.plan import Shape
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime.cache import Cache, from_tensor
 from pyhybrid._runtime.modes import deferring, untraced

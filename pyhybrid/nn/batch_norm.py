@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyhybrid._engine.autograd import transformed
 from pyhybrid._kernels import fused, kernels_for
-from pyhybrid._kernels.walk import accumulator
+from pyhybrid._kernels.task import accumulator
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid.nn.submodules import is_plain

@@ -21,7 +21,7 @@ def spread(X: SparseTensor, labels: str, nodes: Tensor) -> Tensor:
     batch = letters(X.sparse_dim - 2)
     equation = f"{batch}{labels[0]}->{batch}{'ii' if labels == 'ii' else 'ij'}"
     plan = lookup.plan_onto(equation, X._structure, Full(tuple(nodes.shape[:-1]), X.device))
-    return aggregate(plan, nodes, None, "sum")
+    return aggregate(plan, nodes)
 
 
 def concatenated(X: SparseTensor, parts: Sequence[Part]) -> Tensor:

@@ -30,7 +30,5 @@ def unpacked(rows: Tensor, entries: SparseTensor, like: Any) -> Any:
     """Return a tensor of the kind of `like`, whose packed `entries` hold `rows`."""
     if isinstance(like, MaskedTensor):
         labels = letters(like.masked_dim)
-        rows = aggregate(
-            lookup.plan_onto(f"{labels}->{labels}", like._structure, entries._structure), rows, None, "sum"
-        )
+        rows = aggregate(lookup.plan_onto(f"{labels}->{labels}", like._structure, entries._structure), rows)
     return like._result(like._structure, rows, zeroed=True)

@@ -30,13 +30,11 @@ class _BufferModel(models.StructModel):
         super().__init__(manager, kind, [("data", types.CPointer(kind.dtype)), ("length", types.int64)])
 
 
-def address(context: Any, builder: Any, buffer: Any, index: Any, count: Any = None) -> Any:
-    """Emit the pointer to `buffer[index]`, from which `count` values are about to be used."""
+def address(context: Any, builder: Any, buffer: Any, index: Any) -> Any:
+    """Emit the pointer to `buffer[index]`."""
     if config.BOUNDSCHECK:
         length = builder.extract_value(buffer, 1)
         cgutils.do_boundscheck(context, builder, index, length)
-        if count is not None:
-            cgutils.do_boundscheck(context, builder, builder.add(index, builder.sub(count, INT64(1))), length)
     return builder.gep(builder.extract_value(buffer, 0), [index], inbounds=True)
 
 
@@ -72,32 +70,3 @@ def _setitem(buffer: Any, index: Any, value: Any) -> Any:
 def length(_: Any, buffer: Buffer) -> Any:
     """Return the number of values in a buffer."""
     return types.int64(buffer), lambda context, builder, signature, values: builder.extract_value(values[0], 1)
-
-
-@intrinsic
-def get_or(_: Any, buffer: Any, index: Any, default: Any) -> Any:
-    """Return the integer `buffer[index]`, or `default` where the buffer is None."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if buffer == types.none:
-            return values[2]
-        return context.cast(builder, builder.load(address(context, builder, *values[:2])), buffer.dtype, types.int64)
-
-    return types.int64(buffer, types.int64, types.int64), emit
-
-
-@intrinsic(prefer_literal=True)
-def scratch(_: Any, count: Any, like: Buffer) -> Any:
-    """Return a buffer on the stack, of a constant length and with the dtype of `like`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = cgutils.alloca_once(builder, context.get_data_type(like.dtype), count.literal_value)
-        return cgutils.make_anonymous_struct(builder, [data, INT64(count.literal_value)])
-
-    return like(count, like), emit
-
-
-def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    """Emit a call to one of LLVM's intrinsic functions."""
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)

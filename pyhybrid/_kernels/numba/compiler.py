@@ -41,14 +41,14 @@ def numba_type(dtype: torch.dtype) -> types.Type:
     return bits.get(dtype) or getattr(types, str(dtype).removeprefix("torch."))
 
 
-def compile_loop(loop: Callable[..., None], constants: object, kinds: tuple[Any, ...]) -> CFunc:
-    """Return the cfunc for `loop`, which closes over `constants`.
+def compile_loop(loop: Callable[..., None], kinds: tuple[Any, ...]) -> CFunc:
+    """Return the cfunc for `loop`.
 
     Each of `kinds` describes an argument: a dtype for a tensor, `int`, or None.
     """
     # One name for each variant gives each its own cache file and symbols. Variants that shared a name
     # would overwrite each other's entries when several processes compile at once.
-    tag = hashlib.sha256(repr((_fingerprint(), constants, kinds)).encode()).hexdigest()[:16]
+    tag = hashlib.sha256(repr((_fingerprint(), kinds)).encode()).hexdigest()[:16]
     name = f"{loop.__name__}_{tag}"
     with threads.COMPILING, _jit_enabled():
         inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(_renamed(loop, f"{name}_loop"))

@@ -1,8 +1,8 @@
 """Calls compiled loops on tensors."""
 
 from array import array
-from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from numba.extending import register_jitable
@@ -42,36 +42,14 @@ class Kernel:
     Arguments are contiguous CPU tensors, ints and None. Parts may run at once, in any order.
     """
 
-    def __init__(self, loop: Callable[..., None], constants: Hashable = None) -> None:
-        self.loop, self._constants = loop, constants
-        self._variants: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+    def __init__(self, loop: Callable[..., None]) -> None:
+        self.loop = loop
+        self._variants: dict[tuple[object, ...], _Variant] = {}
 
     def __call__(self, parts: int, *arguments: Tensor | int | None) -> None:
         """Run the loop on all parts."""
-        Launch(self, parts, arguments)()
-
-    def compiled(self, kinds: tuple[Any, ...]) -> Any:
-        """Return the C function for arguments of these dtypes."""
-        variant = self._variants.get(kinds)
-        if variant is None:
-            compiled = compile_loop(self.loop, self._constants, kinds)
-            assert compiled.address is not None
-            variant = self._variants.setdefault(kinds, (threads.Function(compiled.address), compiled))
-        return variant[0]
-
-
-class Launch:
-    """A kernel and its packed arguments. It can run again with other tensors of the same sizes at the places `open`.
-
-    It holds addresses only, so the caller keeps the other tensors alive and in place.
-    """
-
-    __slots__ = ("_function", "_name", "_slots", "_words")
-
-    def __init__(self, kernel: Kernel, parts: int, arguments: Sequence[Any], open: Container[int] = ()) -> None:
-        words, self._slots = [0, 0, parts], []
-        kinds: list[Any] = []
-        for place, argument in enumerate(arguments):
+        words, kinds = array("q", (0, 0, parts)), list[object]()
+        for argument in arguments:
             if argument is None:
                 kinds.append(None)
             elif isinstance(argument, int):
@@ -79,22 +57,32 @@ class Launch:
                 words.append(argument)
             else:
                 if flaw := memory.flaw_for_kernels(argument):
-                    raise RuntimeError(f"the kernel {kernel.loop.__name__} cannot use a tensor that {flaw}")
-                if place in open:
-                    self._slots.append(len(words))
+                    raise RuntimeError(f"the kernel {self.loop.__name__} cannot use a tensor that {flaw}")
                 kinds.append(argument.dtype)
-                words += argument.data_ptr(), argument.numel()
-        self._function, self._name, self._words = kernel.compiled(tuple(kinds)), kernel.loop.__name__, array("q", words)
+                words.extend((argument.data_ptr(), argument.numel()))
+        run(self._function(tuple(kinds)), words, self.loop.__name__)
 
-    def __call__(self, *tensors: Tensor) -> None:
-        """Run all parts."""
-        block = self._words[:]
-        for slot, tensor in zip(self._slots, tensors, strict=False):
-            block[slot] = tensor.data_ptr()
-        parts = block[2]
-        if parts == 1:
-            self._function(block.buffer_info()[0])
-        else:
-            threads.run(self._function, block.buffer_info()[0], min(parts, threads.available()))
-        if block[1] != parts:
-            raise RuntimeError(f"{self._name} stopped on an error, which Numba printed above")
+    def _function(self, kinds: tuple[object, ...]) -> Callable[[int], None]:
+        variant = self._variants.get(kinds)
+        if variant is None:
+            compiled = compile_loop(self.loop, kinds)
+            assert compiled.address is not None
+            variant = self._variants.setdefault(kinds, _Variant(threads.Function(compiled.address), compiled))
+        return variant.function
+
+
+class _Variant(NamedTuple):
+    function: Callable[[int], None]
+    #: Holds the function's memory.
+    owner: object
+
+
+def run(function: Callable[[int], None], block: "array[int]", name: str) -> None:
+    """Run all parts. The block starts with the next part to claim, the number of parts done, and that of all."""
+    parts = block[2]
+    if parts == 1:
+        function(block.buffer_info()[0])
+    else:
+        threads.run(function, block.buffer_info()[0], min(parts, threads.available()))
+    if block[1] != parts:
+        raise RuntimeError(f"{name} stopped on an error, such as an index out of bounds")

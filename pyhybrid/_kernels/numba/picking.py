@@ -10,7 +10,6 @@ from torch import Tensor
 
 from pyhybrid._kernels.numba.buffers import length
 from pyhybrid._kernels.numba.launch import CPU, Kernel, empty, parts_for, share
-from pyhybrid._kernels.numba.row_loop import balanced
 from pyhybrid._kernels.tables import Bound
 from pyhybrid._kernels.torch.index import pointers_of
 from pyhybrid._kernels.walk import index_dtype
@@ -74,10 +73,24 @@ def within(coordinates: Tensor, low: int, high: int, bounds: Sequence[Bound]) ->
     return out, rows
 
 
+@register_jitable(_nrt=False, error_model="numpy")
+def _balanced(pointers: Any, part: int, parts: int) -> int:
+    """Return the run at which a part starts, so that parts get equal numbers of runs plus entries."""
+    low, high = 0, length(pointers) - 1
+    goal = (high + pointers[high]) * part // parts
+    while low < high:
+        middle = (low + high) >> 1
+        if middle + pointers[middle] < goal:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
 @Kernel
 def _copy(part: int, parts: int, coordinates: Any, dims: int, starts: Any, pointers: Any, out: Any, rows: Any) -> None:
     entries, total = length(coordinates) // dims, length(rows)
-    for owner in range(balanced(pointers, part, parts), balanced(pointers, part + 1, parts)):
+    for owner in range(_balanced(pointers, part, parts), _balanced(pointers, part + 1, parts)):
         begin, end = pointers[owner], pointers[owner + 1]
         shift = starts[owner] - begin
         for slot in range(begin, end):

@@ -1,117 +1,221 @@
-"""The one loop behind every product, reduction and gradient on the CPU: it finds each row's terms."""
+"""The one loop behind every product, reduction and gradient on the CPU: it finds each row's terms.
 
-from collections.abc import Callable, Hashable
-from typing import Any
+Any number of threads enter the function with one block of words, and claim parts of the rows until
+none is left. After the header of `launch`, the block holds what `RowLoop` takes from it, in that
+order, and then what the row's body does.
+"""
 
-from numba.extending import register_jitable
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from pyhybrid._kernels.numba.buffers import get_or, length, scratch
-from pyhybrid._kernels.numba.launch import Kernel, share
+import torch
+
+from pyhybrid._kernels.fused import roles_to_find
+from pyhybrid._kernels.numba.simd import INT64, Buffer, Code, Lanes, Variable
+from pyhybrid._kernels.task import SHARED
+from pyhybrid._kernels.walk import Form
 
 #: The most terms that are reduced in one go. Longer rows are cut into pieces.
 PIECE = 512
 
 
-@register_jitable(_nrt=False, error_model="numpy")
-def balanced(pointers: Any, part: int, parts: int) -> int:
-    """Return the row at which a part starts, so that parts get equal numbers of rows plus terms."""
-    low, high = 0, length(pointers) - 1
-    goal = (high + pointers[high]) * part // parts
-    while low < high:
-        middle = (low + high) >> 1
-        if middle + pointers[middle] < goal:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+class Items(enum.Enum):
+    """What a kernel runs over."""
+
+    ROWS = enum.auto()
+    #: A list of the rows that have terms.
+    OCCUPIED = enum.auto()
+    #: A list of a row and a first candidate term for each piece. Each piece has a result of its own.
+    PIECES = enum.auto()
 
 
-@register_jitable(_nrt=False, error_model="numpy")
-def _locate(axes: Any, position: int) -> tuple[int, int, int, int]:
-    """Return the offsets of a flat position on a table of axes, and the steps left along the last one."""
-    group = first = second = 0
-    remaining = axes[length(axes) - 4] - position % axes[length(axes) - 4]
-    for axis in range(length(axes) - 4, -1, -4):
-        step = position % axes[axis]
-        position //= axes[axis]
-        group += step * axes[axis + 1]
-        first += step * axes[axis + 2]
-        second += step * axes[axis + 3]
-    return group, first, second, remaining
+class Term(NamedTuple):
+    """A term, inside the loop over those of a row."""
+
+    #: Its position among them.
+    slot: Lanes
+    #: The row that it names in each role.
+    rows: dict[int, Lanes]
 
 
-def row_kernel(body: Callable[..., None], constants: Hashable) -> Kernel:
-    """Return the kernel that calls `body(row, item, empty, firsts, seconds, start, stop, payload)` for each row.
+class Row(NamedTuple):
+    """A row or piece to reduce."""
 
-    The row's terms read the rows `firsts[t]` and `seconds[t]`, for `t` from `start` to `stop`. Its result
-    goes to the row `item`, which differs for a piece. `payload` is the rest of the kernel's arguments.
-    Given a list of `occupied` rows, the kernel passes over all others.
-    """
-    options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    reduce_row = register_jitable(forceinline=True, **options)(body)
+    #: The row of the results to write.
+    target: Lanes
+    #: Whether it is a whole row, and has no terms.
+    is_empty: Lanes
+    #: Opens a loop over its terms, of which there are at most `PIECE`.
+    terms: Callable[[], contextlib.AbstractContextManager[Term]]
 
-    # fmt: off
-    def reduce_rows(
-        part: int, parts: int, pointers: Any, first_rows: Any, second_rows: Any, pieces: Any, count: int,
-        occupied: Any, outer: Any, inner: Any, span: int, own_mask: Any, first_mask: Any, second_mask: Any,
-        *payload: Any,
-    ) -> None:
-        # fmt: on
-        if outer is None and pieces is None and occupied is None:
-            begin_item, end_item = balanced(pointers, part, parts), balanced(pointers, part + 1, parts)
-        else:
-            begin_item, end_item = share(count, part, parts)
-        firsts, seconds = first_rows, second_rows
-        if outer is not None:
-            firsts, seconds = scratch(PIECE, first_rows), scratch(PIECE, second_rows)
-        group = first_base = second_base = steps_left = 0
 
-        for item in range(begin_item, end_item):
-            row = get_or(pieces, 2 * item, get_or(occupied, item, item))
-            if outer is None:
-                group = row
-            elif pieces is not None or steps_left <= 1:
-                group, first_base, second_base, steps_left = _locate(outer, row)
-            else:
-                group += outer[length(outer) - 3]
-                first_base += outer[length(outer) - 2]
-                second_base += outer[length(outer) - 1]
-                steps_left -= 1
+class _Axis(NamedTuple):
+    size: Lanes
+    #: The stride in the groups, and then in each role.
+    strides: list[Lanes]
 
-            # Choose the candidates `low` to `high` among the row's.
-            start = pointers[group]
-            low, high = get_or(pieces, 2 * item + 1, 0), pointers[group + 1] - start
-            if outer is not None:
-                high *= span * get_or(own_mask, row, 1)
-            if pieces is not None:
-                high = min(high, low + PIECE)
-            elif high > PIECE:
-                continue
 
-            if outer is None:
-                start, stop = start + low, start + high
-            else:
-                # List the candidates that the masks allow, without a branch that could be mispredicted.
-                stop, first_step, second_step = 0, inner[length(inner) - 2], inner[length(inner) - 1]
-                while low < high:
-                    term, i, j, run = start + low, 0, 0, 1
-                    if span > 1:
-                        term, run = start, inner[length(inner) - 4]
-                        if low:
-                            term += low // span
-                            _, i, j, run = _locate(inner, low % span)
-                        run = min(run, high - low)
-                    i += first_base + first_rows[term]
-                    j += second_base + second_rows[term]
-                    for _ in range(run):
-                        firsts[stop], seconds[stop] = i, j
-                        stop += get_or(first_mask, i, 1) & get_or(second_mask, j, 1)
-                        i += first_step
-                        j += second_step
-                    low += run
-                start = 0
+class RowLoop:
+    """Writes the loop for walks of one form."""
 
-            target = row if pieces is None else item
-            reduce_row(row, target, pieces is None and start == stop, firsts, seconds, start, stop, payload)
+    def __init__(self, code: Code, form: Form, role: int, roles: tuple[int, ...], items: Items) -> None:
+        self.code = code
+        self.form = form
+        self.role = role
+        self.read = roles
+        self.roles = roles_to_find(form, role, roles)
+        self.items = items
 
-    return Kernel(reduce_rows, constants)
+        self.claimed, self.done = code.next_word(), code.next_word()
+        self.parts = code.next_integer()
+        self.count = code.next_integer()
+        self.span = code.integer(1)
+        self.outer: list[_Axis] = []
+        self.inner: list[_Axis] = []
+        if form.axes is not None:
+            self.span = code.next_integer()
+            self.outer, self.inner = ([self._next_axis() for _ in range(count)] for count in form.axes)
+        self.listing = self._next_list(None if items is Items.ROWS else torch.int64)
+        self.pointers = self._next_list(form.pointers)
+        self.columns = {other: self._next_list(form.columns[other]) for other in self.roles}
+        self.masks = {other: code.next_buffer(torch.bool) for other in form.masked}
+
+    def _next_axis(self) -> _Axis:
+        return _Axis(self.code.next_integer(), [self.code.next_integer() for _ in range(1 + len(self.roles))])
+
+    def _next_list(self, dtype: torch.dtype | None) -> Buffer | None:
+        return None if dtype is None else self.code.next_buffer(dtype)
+
+    def emit(self, body: Callable[[Row], None]) -> None:
+        """Finish the function, with `body` writing the code for a row."""
+        code, builder = self.code, self.code.builder
+
+        def claim() -> Lanes:
+            return Lanes(builder, builder.atomic_rmw("add", self.claimed, INT64(1), "monotonic"))
+
+        claimed = code.variable(claim())
+        with code.while_below(claimed, self.parts) as part:
+            begin, end = self._first_item(part), self._first_item(part + 1)
+            cursor = _Cursor(code, self.outer, 1 + len(self.roles))
+            with code.loop(begin, end) as item:
+                self._item(item, cursor, body)
+            builder.atomic_rmw("add", self.done, INT64(1), "monotonic")
+            claimed.set(claim())
+        builder.ret_void()
+
+    def _first_item(self, part: Lanes) -> Lanes:
+        """Return where a part starts. Where it can be known, parts get equal numbers of rows plus terms."""
+        if self.pointers is None or self.form.axes is not None or self.items is not Items.ROWS:
+            return self.count * part // self.parts
+        goal = (self.count + self.pointers.load(self.count)) * part // self.parts
+        low, high = self.code.variable(0), self.code.variable(self.count)
+        with self.code.while_below(low, high) as lowest:
+            middle = (lowest + high.get()) >> 1
+            is_before = middle + self.pointers.load(middle) < goal
+            low.set(is_before.select(middle + 1, lowest))
+            high.set(is_before.select(high.get(), middle))
+        return low.get()
+
+    def _item(self, item: Lanes, cursor: "_Cursor", body: Callable[[Row], None]) -> None:
+        code, in_pieces = self.code, self.items is Items.PIECES
+        row, low = item, code.integer(0)
+        if self.listing is not None:
+            row = self.listing.load(item * 2 if in_pieces else item)
+            low = self.listing.load(item * 2 + 1) if in_pieces else low
+        group, bases = row, []
+        if self.form.axes is not None:
+            group, *bases = _locate(self.outer, row, cursor.count)[0] if in_pieces else cursor.advance(row)
+
+        # Choose the candidates `low` to `high` among the row's.
+        start = _entry(self.pointers, group)
+        high = (_entry(self.pointers, group + 1) - start) * self.span
+        if self.role in self.masks:
+            high = high * self.masks[self.role].load(row)
+        if in_pieces:
+            high = high.at_most(low + PIECE)
+        with code.when(high - low <= PIECE, likely=True):
+            lists = self.columns
+            first, stop = start + low, start + high
+            if self.form.axes is not None:
+                lists, stop = self._allowed(start, low, high, bases)
+                first = code.integer(0)
+
+            @contextlib.contextmanager
+            def terms() -> Iterator[Term]:
+                with code.loop(first, stop) as term:
+                    rows = {other: _entry(lists[other], term) for other in self.read}
+                    yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows})
+
+            body(Row(item if in_pieces else row, first.equals(stop) & int(not in_pieces), terms))
+
+    def _allowed(
+        self, start: Lanes, low: Lanes, high: Lanes, bases: list[Lanes]
+    ) -> tuple[dict[int, Buffer | None], Lanes]:
+        """List the candidates that the masks allow, without a branch that could be mispredicted."""
+        code = self.code
+        lists = {other: code.scratch(torch.int64, PIECE) for other in self.read}
+        found, position = code.variable(0), code.variable(low)
+        with code.while_below(position, high) as candidate:
+            # Take a run of candidates along the last inner axis.
+            offsets, listed = _locate(self.inner, candidate, 1 + len(self.roles))
+            run, strides = code.integer(1), offsets
+            if self.inner:
+                last = self.inner[-1]
+                run, strides = (last.size - candidate % last.size).at_most(high - candidate), last.strides
+            rows = {}
+            for other, base, offset in zip(self.roles, bases, offsets[1:], strict=True):
+                column = _entry(self.columns[other], start + listed) if self.form.listed else 0
+                rows[other] = base + offset + column
+            with code.loop(0, run) as step:
+                slot, allowed = found.get(), code.integer(1)
+                for other, stride in zip(self.roles, strides[1:], strict=True):
+                    row = rows[other] + step * stride
+                    if other in lists:
+                        lists[other].store(slot, row)
+                    if other in self.masks:
+                        allowed = allowed & self.masks[other].load(row)
+                found.set(slot + allowed)
+            position.set(candidate + run)
+        return {**lists}, found.get()
+
+
+def _entry(numbers: Buffer | None, position: Lanes) -> Lanes:
+    """Read a list. One that is not stored counts up from 0."""
+    return position if numbers is None else numbers.load(position)
+
+
+def _locate(axes: list[_Axis], position: Lanes, count: int) -> tuple[list[Lanes], Lanes]:
+    """Return the `count` offsets of a flat position on some axes, and what is left over for a further axis."""
+    offsets = [position.like(0)] * count
+    for axis in reversed(axes):
+        step, position = position % axis.size, position // axis.size
+        offsets = [offset + step * stride for offset, stride in zip(offsets, axis.strides, strict=True)]
+    return offsets, position
+
+
+class _Cursor:
+    """Locates consecutive rows on the outer axes, and divides only at the end of the last axis."""
+
+    def __init__(self, code: Code, axes: list[_Axis], count: int) -> None:
+        self.code = code
+        self.axes = axes
+        self.count = count
+        self.steps_left = code.variable(0)
+        self.offsets: list[Variable] = [code.variable(0) for _ in range(count)]
+
+    def advance(self, row: Lanes) -> list[Lanes]:
+        """Return the offsets of the row after the last one."""
+        if not self.axes:
+            return [offset.get() for offset in self.offsets]
+        last = self.axes[-1]
+        with self.code.when(self.steps_left.get().equals(0), likely=False):
+            for offset, value in zip(self.offsets, _locate(self.axes, row, self.count)[0], strict=True):
+                offset.set(value)
+            self.steps_left.set(last.size - row % last.size)
+        values = [offset.get() for offset in self.offsets]
+        for offset, value, stride in zip(self.offsets, values, last.strides, strict=True):
+            offset.set(value + stride)
+        self.steps_left.set(self.steps_left.get() - 1)
+        return values

@@ -1,64 +1,123 @@
-"""Prepares and launches the row loop."""
+"""Compiles and launches the row loop."""
 
-import operator
+import platform
+import struct
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
+import numba
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels import choice, fused, threads
-from pyhybrid._kernels.numba import channel_row, vector_row
-from pyhybrid._kernels.numba.launch import CPU, Launch, parts_for
-from pyhybrid._kernels.numba.row_loop import PIECE
-from pyhybrid._kernels.roles import OUT
-from pyhybrid._kernels.walk import Operands, Task, Triple, Walk, accumulator
-from pyhybrid._runtime import memory
+from pyhybrid._kernels import choice, fused
+from pyhybrid._kernels.expression import ordered
+from pyhybrid._kernels.numba import machine_code, vector_row
+from pyhybrid._kernels.numba.expression_row import ExpressionRow, extents_of
+from pyhybrid._kernels.numba.launch import parts_for, run
+from pyhybrid._kernels.numba.row_loop import PIECE, Items, RowLoop
+from pyhybrid._kernels.numba.simd import Code
+from pyhybrid._kernels.task import Coefficients, Operands, Task, per_task
+from pyhybrid._kernels.walk import Form, Walk
 
-_NO_GATE = (None, None, None)
+_CHECKED = bool(numba.config.BOUNDSCHECK)
+_FLOATS = {torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+if machine_code.has_feature("f16c") or platform.machine() in ("arm64", "aarch64"):
+    _FLOATS.add(torch.float16)
 
 
-def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None) -> Tensor:
+def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
     """Reduce each row's terms; see `pyhybrid._kernels.reduce_rows`."""
-    if walk.grid is None and gate is None and task.table is None:
-        for side, x in enumerate(operands):
-            if x is not None and not x.is_contiguous() and fused.reads_few(walk, task.legs[1 + side], x):
-                walk, operands = fused.gathered(walk, side, operands)
-    given = [fused.flat(x) for x in (*operands, *(gate or ())) if x is not None]
-    key = (task, *[x is None or x.dtype for x in (*operands, *(gate or ()))], threads.available())
-    if known := walk.launches.get(key):
-        out = memory.empty(task.shape, task.dtype, CPU)
-        known[0](*known[1], out.zero_() if known[2] else out, *given)
-        return out
+    if isinstance(task.message, Coefficients) and (
+        not task.dtype.is_floating_point or len(task.message.values) > vector_row.MOST_ENTRIES
+    ):
+        return choice.after("numba", walk.device).rows.reduce_rows(walk, task, operands)
+    return _DRIVER.reduce_rows(walk, task, operands)
 
-    dtype = accumulator(task.dtype)
-    # The loop itself converts bfloat16.
-    native = (dtype, torch.bfloat16) if dtype is torch.float32 else (dtype,)
-    flat = iter(given)
-    tensors = [x if x is None else fused.flat(next(flat), None if x.dtype in native else dtype) for x in operands]
-    if task.table is None:
-        tensors += _NO_GATE if gate is None else [x if x is None else fused.flat(next(flat), dtype) for x in gate]
-        kernel, sizes, cost = channel_row.specialise(task.reduction, dtype, task.legs, bool(gate) and walk.role == OUT)
-    elif dtype.is_floating_point and len(task.table.values) <= vector_row.MOST_ENTRIES:
-        kernel, sizes, cost = vector_row.specialise(task.table, dtype, task.legs)
+
+@per_task
+def _native(task: Task) -> Task:
+    return fused.with_dtypes(task, lambda dtype: dtype in _FLOATS or not (dtype.is_floating_point or dtype.is_complex))
+
+
+class _Kernel(NamedTuple):
+    function: Callable[[int], None]
+    #: The roles whose rows it finds.
+    roles: tuple[int, ...]
+    #: What its body takes before the tensors.
+    sizes: "array[int]"
+    #: The work that one term takes.
+    cost: int
+
+
+_FUNCTIONS: dict[Hashable, Callable[[int], None]] = {}
+
+
+@per_task
+def _kernel(task: Task, form: Form, items: Items) -> _Kernel:
+    """Return a task's kernel. Tasks that differ only in large sizes share its function."""
+    roles, channels = fused.roles_to_find(form, task.role, task.roles), max(task.channels)
+    known: Hashable
+    if isinstance(task.message, Coefficients):
+        sizes = vector_row.arguments_of(task)
+        known = (task.message.outline(), vector_row.width_of(task))
+        cost = (1 + len(task.message.values) // 2) * -(-channels // vector_row.width_of(task))
     else:
-        return choice.after("numba", walk.pointers.device).rows.reduce_rows(walk, task, operands, gate)
-    terms = walk.first.shape[0] if walk.grid is None else walk.rows * walk.most_candidates
+        sizes = [task.heads, *task.channels]
+        known = (task.roots, extents_of(task))
+        cost = task.heads * (1 + channels * task.dtype.itemsize // 64) * (1 + len(ordered(task.roots)) // 4)
+    legs = [leg._replace(shape=()) for leg in (*task.results, *[task.operands[number] for number in task.reads])]
+    lists = form._replace(columns=tuple(form.columns[role] for role in roles))
+    key = (task.reduction, task.dtype, *legs, known, lists, items)
+    if key not in _FUNCTIONS:
+        code = Code(_CHECKED)
+        loop = RowLoop(code, form, task.role, task.roles, items)
+        loop.emit(ExpressionRow(code, task) if task.roots else vector_row.VectorRow(code, task))
+        _FUNCTIONS[key] = machine_code.function_of(code.module)
+    return _Kernel(_FUNCTIONS[key], roles, array("q", sizes), cost)
 
-    def launch(out: Tensor, pieces: Tensor | None, count: int) -> None:
-        occupied = None
-        if pieces is None and walk.grid is None and task.reduction != "mul" and count > 2 * terms + 1000:
-            # Most rows are empty. One fill is faster than a store for each, behind a branch that cannot be predicted.
-            occupied = walk.remember("occupied", lambda: walk.pointers.diff().nonzero()[:, 0].contiguous())
-            out, count = out.zero_(), occupied.shape[0]
-        parts = parts_for(cost * (count + terms if pieces is None else count * PIECE), 8)
-        fixed = walk.pointers, walk.first, walk.second, pieces, count, occupied, *fused.geometry(walk)
-        # Sharing a tensor with another process moves its memory. Only the int32 lists are the walk's own.
-        shared = [n for n, x in enumerate(fixed) if isinstance(x, Tensor) and x.dtype is not torch.int32]
-        places = {*shared, *range(len(fixed), len(fixed) + 1 + len(tensors))}
-        prepared = Launch(kernel, parts, (*fixed, out, *tensors, *sizes), places)
-        prepared()
-        present = [x for x in tensors if x is not None]
-        if walk.most_candidates <= PIECE and out.dtype is task.dtype and all(map(operator.is_, present, given)):
-            walk.launches[key] = prepared, [fixed[n] for n in shared], occupied is not None, sizes
 
-    out = fused.run(launch, reduce_rows, walk, task, task.dtype if task.dtype in native else dtype, PIECE)
-    return out if out.dtype is task.dtype else out.to(task.dtype)
+def _launch(
+    walk: Walk, task: Task, operands: Sequence[Tensor | float], results: Sequence[Tensor], listing: Tensor | None
+) -> None:
+    items, count = Items.ROWS, walk.rows
+    terms = walk.terms if walk.grid is None else count * walk.most_candidates
+    if listing is not None:
+        items, count = Items.PIECES, len(listing)
+        terms = count * PIECE
+    elif walk.grid is None and count > 2 * terms + 1000 and task.reduction != "mul":
+        # Most rows are empty. One fill is faster than a store for each, behind a branch that cannot be predicted.
+        listing = walk.remember("occupied", lambda: walk.starts().diff().nonzero()[:, 0].contiguous())
+        items, count = Items.OCCUPIED, len(listing)
+        for out in results:
+            out.zero_()
+    kernel = _kernel(task, walk.form, items)
+
+    words = array("q", (0, 0, parts_for(kernel.cost * (count + terms), 8), count))
+    lists = [listing, walk.pointers]
+    for role in kernel.roles:
+        lists.append(walk.columns[role])
+    if walk.grid is not None:
+        words.extend(fused.grid_numbers(walk, kernel.roles))
+        lists += walk.grid.masks
+    _pack(words, lists)
+    words += kernel.sizes
+    _pack(words, (*results, *operands))
+    run(kernel.function, words, "the row kernel")
+
+
+def _pack(words: "array[int]", arguments: Sequence[Tensor | float | None]) -> None:
+    for argument in arguments:
+        if argument is None:
+            continue
+        if isinstance(argument, int):
+            words.append(argument)
+        elif isinstance(argument, float):
+            words.frombytes(struct.pack("d", argument))
+        else:
+            words.append(argument.data_ptr())
+            if _CHECKED:
+                words.append(argument.numel() * (1 + argument.is_complex()))
+
+
+_DRIVER = fused.Driver(_launch, PIECE, _native)

@@ -1,8 +1,4 @@
-"""The row kernel in plain torch, for any device.
-
-Terms are gathered a block at a time, so memory stays bounded. Sums are made of differentiable
-torch operations alone, which lets `torch.func` transform them.
-"""
+"""The row kernel in plain torch, for any device. Terms are gathered a block at a time, so memory stays bounded."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,13 +6,16 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.coefficients import Table
-from pyhybrid._kernels.roles import OUT
-from pyhybrid._kernels.walk import Axis, Operands, Task, Triple, Walk, accumulator, neutral
+from pyhybrid._kernels.expression import Node
+from pyhybrid._kernels.fused import flat as contiguous  # noqa: F401  (part of a back end's interface)
+from pyhybrid._kernels.operations import OPERATIONS, Scope, spelled_out
+from pyhybrid._kernels.task import SHARED, Coefficients, Leg, Operands, Task, kind_of, neutral, per_task
+from pyhybrid._kernels.walk import Axis, Walk
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import outside_modes
 
-Terms = tuple[Tensor, Tensor, Tensor]
+#: For each role, and last for `SHARED`, the row that each term of a block names.
+Terms = list[Tensor]
 #: `(out, owners, messages, reduction, whether the owners are sorted)` to `out` with the messages taken in.
 Scatter = Callable[[Tensor, Tensor, Tensor, str, bool], Tensor]
 
@@ -27,56 +26,42 @@ _DRIFTS_FROM = 1024
 
 def scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, ordered: bool) -> Tensor:
     """Reduce messages into the rows of `out` that own them."""
-    if reduction == "sum":
-        if private.transforms_active() or not private.has_storage(messages):
-            return out.index_add(0, owners, messages)  # `out` may lack a batch dim that the messages have
+    if reduction != "sum":
+        name = {"max": "amax", "min": "amin", "mul": "prod"}[reduction]
+        return out.scatter_reduce_(0, owners[:, None, None].expand_as(messages), messages, name)
+    if private.has_storage(messages):
         return out.index_add_(0, owners, messages)
-    name = {"max": "amax", "min": "amin", "mul": "prod"}[reduction]
-    if private.transforms_active():
-        return out.scatter_reduce(0, owners[:, None, None].expand_as(messages), messages, name)
-    return out.scatter_reduce_(0, owners[:, None, None].expand_as(messages), messages, name)
+    return out.index_add(0, owners, messages)  # `out` lacks the batch dim of batched gradients
 
 
-def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None, scatter: Scatter = scatter) -> Tensor:
+def reduce_rows(walk: Walk, task: Task, operands: Operands, scatter: Scatter = scatter) -> list[Tensor]:
     """Reduce each row's terms; see `pyhybrid._kernels.reduce_rows`."""
-    device, dtype, own_leg = walk.pointers.device, accumulator(task.dtype), task.legs[0]
-    heads, channels = max(leg.heads for leg in task.legs), max(leg.channels for leg in task.legs)
-    table, total_dtype = task.table, dtype
-    if task.reduction == "sum" and may_drift(walk) and device.type != "mps":
-        total_dtype = torch.promote_types(dtype, torch.float64) if dtype is not torch.int64 else dtype
-    start = neutral(task.reduction, dtype is not torch.int64)
-    out = torch.full((walk.rows, *own_leg), start, dtype=total_dtype, device=device)
-    reached = torch.zeros(walk.rows, dtype=torch.bool, device=device)
-
-    operands, gates = _as_legs((None, *operands), task), gate and _as_legs(gate, task)
-    width = (heads + (0 if table is None else len(table.values))) * channels
-    block = max(1, _ELEMENTS_AT_ONCE.get(device.type, 1 << 26) // width)
-    for terms in term_blocks(walk, block):
-        count = len(terms[0])
-        factors = _gather(operands, terms if table is None else (*terms, terms[table.source]), dtype)
-        if table is not None:
-            heads, messages = own_leg.heads, _vector_products(table, factors, own_leg.heads)
-        elif gates:
-            sources = _gather(gates, terms, dtype)
-            extremum = sources.pop(0 if walk.role == OUT else 1)
-            product = _multiply(sources, dtype, device)
-            attained = (product == extremum) | product.isnan()
-            # Gating each factor keeps an infinity that lost out of the other factor's derivative.
-            factors = [torch.where(attained, factor, 0) for factor in factors if factor is not None]
-            messages = torch.where(attained, _multiply(factors, dtype, device), start)
-        else:
-            messages = _multiply(factors, dtype, device)
-        messages = messages.expand(count, heads, channels)
-        messages = messages.sum_to_size(count, *own_leg).to(total_dtype)
-        out = scatter(out, terms[0], messages, task.reduction, walk.grid is None)
-        if task.reduction in ("max", "min"):
-            reached = reached.index_fill(0, terms[0], True) if count else reached
-    if task.reduction in ("max", "min"):
-        out = torch.where(reached[:, None, None], out, 0)
-    if table is not None and table.planar:
-        out = out.transpose(1, 2).contiguous()
-    # Unlike a view, this result may be written in place after an autograd function returns it.
-    return private.untracked_view(out.to(task.dtype), task.shape)
+    device, is_extremum = walk.device, task.reduction in ("max", "min")
+    totals = [_start(walk, task, number) for number in range(len(task.results))]
+    reached = torch.zeros(walk.rows if is_extremum else 0, dtype=torch.bool, device=device)
+    rows = {number: _as_rows(walk, task, task.operands[number], operands[number]) for number in task.reads}
+    depth = len(task.message.values) if isinstance(task.message, Coefficients) else 0
+    width = (task.heads + depth) * max(task.channels)
+    for terms in term_blocks(walk, max(1, _ELEMENTS_AT_ONCE.get(device.type, 1 << 26) // width)):
+        owners = terms[task.role]
+        for number, messages in enumerate(_Block(task, rows, terms).messages()):
+            total = totals[number]
+            messages = messages.expand(len(owners), max(task.heads, total.shape[1]), -1)
+            if messages.shape[2] != total.shape[2]:
+                messages = messages.expand(-1, -1, total.shape[2]) if task.roots else messages.sum(2, keepdim=True)
+            if messages.shape[1] != total.shape[1]:
+                messages = messages.sum(1, keepdim=True)
+            totals[number] = scatter(total, owners, messages.to(total.dtype), task.reduction, walk.grid is None)
+        if is_extremum:
+            reached.index_fill_(0, owners, True)
+    results = []
+    for total, leg in zip(totals, task.results, strict=True):
+        if is_extremum:
+            total = torch.where(reached[:, None, None], total, 0)
+        if leg.components > 1 and not leg.planar:
+            total = total.transpose(1, 2).contiguous()
+        results.append(private.untracked_view(total.to(leg.dtype), walk.shapes[task.role] + leg.shape))
+    return results
 
 
 def may_drift(walk: Walk) -> bool:
@@ -84,66 +69,124 @@ def may_drift(walk: Walk) -> bool:
     return walk.most_candidates > _DRIFTS_FROM
 
 
-def _as_legs(tensors: Operands, task: Task) -> list[Tensor | None]:
-    """View each tensor as `[rows, heads, channels]`."""
-    views: list[Tensor | None] = []
-    for number, (values, leg) in enumerate(zip(tensors, task.legs, strict=True)):
-        if values is None or task.table is None or number == task.table.planar:
-            views.append(None if values is None else values.reshape(-1, *leg))
-        else:
-            views.append(values.reshape(-1, leg.channels, leg.heads).transpose(1, 2))
-    return views
+def _row_shape(task: Task, leg: Leg) -> tuple[int, int]:
+    """Return `[heads, channels]`, where a vector's components take the place of the heads."""
+    return task.heads if leg.per_head else leg.components, task.channels[leg.axis]
 
 
-def _vector_products(table: Table, factors: list[Tensor | None], size: int) -> Tensor:
-    like = next(factor for factor in factors if factor is not None)
-    components = torch.tensor(table.components, device=like.device).view(-1, 4).long().T
-    products = torch.tensor(table.values, dtype=like.dtype, device=like.device)[:, None]
-    for factor, chosen in zip(factors, components, strict=True):
-        products = products if factor is None else products * factor.index_select(1, chosen)
-    return products.new_zeros(products.shape[0], size, products.shape[2]).index_add(1, components[0], products)
+def _start(walk: Walk, task: Task, number: int) -> Tensor:
+    dtype = task.accumulator(number)
+    if task.reduction == "sum" and may_drift(walk) and dtype is not torch.int64 and walk.device.type != "mps":
+        dtype = torch.promote_types(dtype, torch.float64)
+    shape = (walk.rows, *_row_shape(task, task.results[number]))
+    return torch.full(shape, neutral(task.reduction, dtype), dtype=dtype, device=walk.device)
 
 
-def _gather(tensors: Operands, terms: tuple[Tensor, ...], dtype: torch.dtype) -> list[Tensor | None]:
-    return [
-        None if values is None else values.index_select(0, rows).to(dtype)
-        for values, rows in zip(tensors, terms, strict=True)
-    ]
+def _as_rows(walk: Walk, task: Task, leg: Leg, values: Tensor | float | None) -> Tensor:
+    """View an operand as `[rows, heads, channels]`."""
+    if not isinstance(values, Tensor):
+        assert values is not None
+        return torch.full((1, 1, 1), values, dtype=task.dtype_of(kind_of(leg.dtype)), device=walk.device)
+    heads, channels = _row_shape(task, leg)
+    if leg.components > 1 and not leg.planar:
+        return values.reshape(walk.sizes[leg.role], channels, heads).transpose(1, 2)
+    return values.reshape(walk.sizes[leg.role], heads, channels)
 
 
-def _multiply(factors: list[Tensor | None], dtype: torch.dtype, device: torch.device) -> Tensor:
-    present = [factor for factor in factors if factor is not None]
-    if not present:
-        return torch.ones((), dtype=dtype, device=device)
-    return present[0] if len(present) == 1 else present[0] * present[1]
+@per_task
+def _roots(task: Task) -> tuple[Node, ...]:
+    return spelled_out(task.roots, "torch")
+
+
+class _Block(Scope[Tensor]):
+    """The values of a block of terms, each `[terms, heads, channels]` or broadcasting to that."""
+
+    def __init__(self, task: Task, rows: dict[int, Tensor], terms: Terms) -> None:
+        super().__init__()
+        self.task = task
+        self.rows = rows
+        self.terms = terms
+
+    def messages(self) -> list[Tensor]:
+        """Return the terms' contributions to each result."""
+        if isinstance(self.task.message, Coefficients):
+            return [self._vector_products(self.task.message)]
+        return [self.value(root) for root in _roots(self.task)]
+
+    def given(self, node: Node) -> Tensor:
+        dtype = self.task.dtype_of(node.kind)
+        if node.operation == "read":
+            return self._gathered(int(node.datum)).to(dtype)
+        if node.operation == "row":
+            return self.terms[int(node.datum)].to(dtype)[:, None, None]
+        number = self.task.channels[int(node.datum)] if node.operation == "size" else node.datum
+        return torch.full((1, 1, 1), number, dtype=dtype, device=self.terms[0].device)
+
+    def computed(self, node: Node, arguments: list[Tensor]) -> Tensor:
+        if node.operation == "cast":
+            return arguments[0].to(self.task.dtype_of(node.kind))
+        if node.operation == "sum":
+            return _sum_of_channels(arguments[0])
+        form = OPERATIONS[node.operation].torch
+        assert form is not None
+        return form(*arguments)
+
+    def _gathered(self, number: int) -> Tensor:
+        role = self.task.operands[number].role
+        return self.rows[number] if role <= SHARED else self.rows[number].index_select(0, self.terms[role])
+
+    def _vector_products(self, coefficients: Coefficients) -> Tensor:
+        device, dtype = self.terms[0].device, self.task.dtype
+        components = torch.tensor(coefficients.components, device=device).view(-1, 1 + len(self.rows)).long().T
+        products = torch.tensor(coefficients.values, dtype=dtype, device=device)[:, None]
+        for number, chosen in enumerate(components[1:]):
+            products = products * self._gathered(number).to(dtype).index_select(1, chosen)
+        shape = (products.shape[0], self.task.results[0].components, products.shape[2])
+        return products.new_zeros(shape).index_add(1, components[0], products)
+
+
+def _sum_of_channels(values: Tensor) -> Tensor:
+    """Sum the last dim in an order that depends on its size alone, which `torch.sum` does not promise."""
+    if not values.shape[2]:
+        return values.sum(2, keepdim=True)
+    while values.shape[2] > 1:
+        half = values.shape[2] // 2
+        pairs = values[..., :half] + values[..., half : 2 * half]
+        values = torch.cat([pairs, values[..., -1:]], 2) if values.shape[2] % 2 else pairs
+    return values
 
 
 def term_blocks(walk: Walk, block: int) -> Iterator[Terms]:
-    """Yield the rows `(own, first, second)` of all terms that the masks allow, at most `block` at a time."""
-    owners, grid = walk.remember("owners", lambda: torch.repeat_interleave(walk.pointers.diff().long())), walk.grid
-    if grid is None:
-        for start in range(0, len(owners), block):
-            yield owners[start : start + block], walk.first[start : start + block], walk.second[start : start + block]
+    """Yield all terms that the masks allow, at most `block` at a time."""
+    owners = walk.remember("owners", lambda: torch.repeat_interleave(walk.starts().diff().long()))
+    columns = [owners if role == walk.role else walk.column(role) for role in range(len(walk.columns))]
+    columns.append(owners)  # Only the walk of `SHARED` looks here.
+    if walk.grid is None:
+        for start in range(0, walk.terms, block):
+            yield [column[start : start + block] for column in columns]
         return
     # Along an outer axis that picks the group, the listed terms already hold the position.
-    strides = [math.prod(axis.size for axis in grid.outer[n + 1 :]) for n in range(len(grid.outer))]
-    free = [axis._replace(group=stride) for axis, stride in zip(grid.outer, strides, strict=True) if not axis.group]
-    axes = (*free, *grid.inner)
-    candidates = len(owners) * math.prod(axis.size for axis in axes)
+    axes = []
+    for place, axis in enumerate(walk.grid.outer):
+        if not axis.group:
+            strides = list(axis.strides)
+            strides[walk.role] = math.prod(later.size for later in walk.grid.outer[place + 1 :])
+            axes.append(axis._replace(strides=tuple(strides)))
+    axes += walk.grid.inner
+    candidates = walk.terms * math.prod(axis.size for axis in axes)
     for start in range(0, candidates, block):
-        yield outside_modes(_allowed, walk, owners, axes, start, min(start + block, candidates))
+        yield outside_modes(_allowed, walk, columns, axes, start, min(start + block, candidates))
 
 
-def _allowed(walk: Walk, owners: Tensor, axes: tuple[Axis, ...], start: int, stop: int) -> Terms:
+def _allowed(walk: Walk, columns: list[Tensor], axes: list[Axis], start: int, stop: int) -> Terms:
     assert walk.grid is not None
-    position = torch.arange(start, stop, device=walk.pointers.device)
-    rows = position.new_zeros(3, stop - start)
-    for size, *strides in reversed(axes):
-        step, position = position % size, position // size
-        for row, stride in zip(rows, strides, strict=True):
+    position = torch.arange(start, stop, device=walk.device)
+    rows = position.new_zeros(len(columns), stop - start)
+    for axis in reversed(axes):
+        step, position = position % axis.size, position // axis.size
+        for row, stride in zip(rows, axis.strides, strict=False):
             if stride:
                 row.add_(step, alpha=stride)
-    rows += torch.stack([base[position] for base in (owners, walk.first, walk.second)])
-    allowed = [mask[row] for mask, row in zip(walk.grid.masks, rows, strict=True) if mask is not None]
-    own, first, second = rows[:, torch.stack(allowed).all(0)] if allowed else rows
-    return own, first, second
+    rows += torch.stack([column[position] for column in columns])
+    allowed = [mask[row] for mask, row in zip(walk.grid.masks, rows, strict=False) if mask is not None]
+    return list(rows[:, torch.stack(allowed).all(0)] if allowed else rows)

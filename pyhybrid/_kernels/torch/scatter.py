@@ -8,23 +8,22 @@ import torch
 import torch_scatter
 from torch import Tensor
 
-from pyhybrid._kernels.torch import rows as eager
-from pyhybrid._kernels.walk import Operands, Task, Triple, Walk
+from pyhybrid._kernels.fused import flat as contiguous  # noqa: F401  (part of a back end's interface)
+from pyhybrid._kernels.task import Operands, Task
+from pyhybrid._kernels.torch import rows
+from pyhybrid._kernels.walk import Walk
 from pyhybrid._runtime import private
 
 
-def reduce_rows(walk: Walk, task: Task, operands: Operands, gate: Triple | None) -> Tensor:
+def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
     """Reduce each row's terms; see `pyhybrid._kernels.reduce_rows`."""
     if task.dtype.is_complex:
-        return eager.reduce_rows(walk, task, operands, gate)
-    plain_sum = task.reduction == "sum" and gate is None and walk.grid is None and not eager.may_drift(walk)
-    if plain_sum and task.table is None and task.dtype in (torch.float32, torch.float64) and _has_torch_sparse():
-        (first, second), (own, first_leg, second_leg) = operands, task.legs
-        if second is not None and second_leg == own and math.prod(first_leg) == 1:
-            return _spmm(walk, task, first, walk.first, second, "second")
-        if first is not None and first_leg == own and math.prod(second_leg) == 1:
-            return _spmm(walk, task, second, walk.second, first, "first")
-    return eager.reduce_rows(walk, task, operands, gate, _scatter)
+        return rows.reduce_rows(walk, task, operands)
+    if task.factors and walk.grid is None and not rows.may_drift(walk) and _has_torch_sparse():
+        *weights, features = sorted(task.factors, key=lambda number: task.width(task.operands[number]))
+        if _is_spmm(task, weights, features):
+            return [_spmm(walk, task, operands, weights, features)]
+    return rows.reduce_rows(walk, task, operands, _scatter)
 
 
 @functools.cache
@@ -32,23 +31,39 @@ def _has_torch_sparse() -> bool:
     return importlib.util.find_spec("torch_sparse") is not None
 
 
-def _spmm(walk: Walk, task: Task, weights: Tensor | None, weight_rows: Tensor, dense: Tensor, side: str) -> Tensor:
+def _is_spmm(task: Task, weights: list[int], features: int) -> bool:
+    """Tell whether a product adds whole rows of one operand, each with at most one weight."""
+    (result,), source = task.results, task.operands[features]
+    if result.dtype not in (torch.float32, torch.float64) or task.heads > 1 and not result.per_head:  # noqa: RUF021
+        return False
+    if any(task.operands[number].role == task.role for number in (*weights, features)):
+        return False
+    alike = (source.per_head, source.axis) == (result.per_head, result.axis)
+    return alike and all(task.width(task.operands[number]) == 1 for number in weights)
+
+
+def _spmm(walk: Walk, task: Task, operands: Operands, weights: list[int], features: int) -> Tensor:
     import torch_sparse
 
-    dense = dense.reshape(-1, math.prod(task.legs[0])).to(task.dtype).resolve_neg()
+    def as_rows(number: int) -> Tensor:
+        values = operands[number]
+        assert isinstance(values, Tensor)
+        return values.detach().reshape(-1, task.width(task.operands[number])).to(result.dtype).resolve_neg()
+
+    (result,), role = task.results, task.operands[features].role
     matrix = walk.remember(
-        side,
+        ("matrix", role),
         lambda: torch_sparse.SparseTensor(
-            rowptr=walk.pointers.long(),
-            col=getattr(walk, side).long(),
-            sparse_sizes=(walk.rows, len(dense)),
+            rowptr=walk.starts().long(),
+            col=walk.column(role).long(),
+            sparse_sizes=(walk.rows, walk.sizes[role]),
             is_sorted=True,
             trust_data=True,
         ),
     )
-    if weights is not None:
-        matrix = matrix.set_value(weights.detach().reshape(-1).index_select(0, weight_rows).to(task.dtype), "csr")
-    return private.untracked_view(torch_sparse.matmul(matrix, dense.detach()), task.shape)
+    for number in weights:
+        matrix = matrix.set_value(as_rows(number)[:, 0].index_select(0, walk.column(task.operands[number].role)), "csr")
+    return private.untracked_view(torch_sparse.matmul(matrix, as_rows(features)), walk.shapes[task.role] + result.shape)
 
 
 def _scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, ordered: bool) -> Tensor:

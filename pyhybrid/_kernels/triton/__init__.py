@@ -1,5 +1,6 @@
 """Fused GPU kernels, compiled by Triton."""
 
+from pyhybrid._kernels.fused import flat as contiguous
 from pyhybrid._kernels.triton.rows import reduce_rows
 
-__all__ = ["reduce_rows"]
+__all__ = ["contiguous", "reduce_rows"]

@@ -1,0 +1,165 @@
+"""Arranges a plain product: which labels become dense dims, and into which smaller products a sum is cut.
+
+`A @ B @ x` in one kernel would visit every path of two steps. Summing one label at a time visits each entry once.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import with_empty
+from pyhybrid._engine.factors import Factor, Goal, Product, as_dense_dims, multiplied, sizes_of
+from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
+from pyhybrid._runtime.cache import memoized
+from pyhybrid._runtime.modes import tracing
+
+
+def plain_product(
+    factors: Sequence[Factor], goal: Goal, reduction: str = "sum", empty: float | None = None
+) -> tuple[AnyStructure, Tensor]:
+    """Return the structure and values of a product of the operands. A derived pattern may leave labels dense."""
+    out, moved = goal.labels, plain_labels(factors, goal.labels) if goal.target in (Full, Pattern) else ""
+    if moved:
+        dense_dim = max([factor.dense_dim for factor in factors])
+        factors = [as_dense_dims(factor, moved, dense_dim) for factor in factors]
+        goal = Goal("".join([label for label in out if label not in moved]), goal.target)
+    if reduction == "sum" and len(factors) > 1:
+        factors = _without_own_labels(factors, goal.labels)
+    is_cut = reduction == "sum" and len(factors) > 2
+    structure, values, plan = _in_steps(factors, goal) if is_cut else multiplied(factors, goal, reduction)
+    if empty is not None:
+        values = with_empty(plan, values, empty)
+    if moved and isinstance(structure, Full):
+        places = [out.index(label) for label in goal.labels + moved]
+        values = values.movedim(list(range(len(places))), places)
+    return structure, values
+
+
+def plain_labels(factors: Sequence[Factor], out: str) -> str:
+    """Return the result's labels that only plain operands have, in a product of sparse and plain ones.
+
+    As dense dims they cost no terms, and are vectorised.
+    """
+    sparse = None
+    for labels, structure, _ in factors:
+        if isinstance(structure, Mask):
+            return ""
+        if isinstance(structure, Pattern):
+            sparse = (sparse or "") + labels
+    return "" if sparse is None else "".join([label for label in out if label not in sparse])
+
+
+def _without_own_labels(factors: Sequence[Factor], out: str) -> Sequence[Factor]:
+    """Sum each operand over the labels that only it has, which would otherwise multiply the others' work."""
+    own = _own_labels(tuple([factor.labels for factor in factors]), out)
+    if not any(own) or _is_covered(factors, []):
+        return factors
+    sizes, reduced = sizes_of(factors), []
+    for factor, labels in zip(factors, own, strict=True):
+        if any(sizes[label] != 1 for label in labels):
+            factor = _step([factor], "".join([label for label in labels_of([factor]) if label not in labels]))
+        reduced.append(factor)
+    return reduced
+
+
+@memoized
+def _own_labels(operands: tuple[str, ...], out: str) -> list[str]:
+    others = [out + "".join(operands[:number] + operands[number + 1 :]) for number in range(len(operands))]
+    return ["".join([label for label in own if label not in rest]) for own, rest in zip(operands, others, strict=True)]
+
+
+def _is_covered(factors: Sequence[Factor], wanted: list[Factor]) -> bool:
+    """Tell whether one sparse structure has all labels, so that there are no more terms than it has entries."""
+    return any(set(labels_of(factors)) <= set(factor.labels) for factor in _sparse([*factors, *wanted]))
+
+
+def _in_steps(factors: Sequence[Factor], goal: Goal) -> Product:
+    """Return the sum of products."""
+    remaining = list(factors)
+    while len(remaining) > 2:
+        wanted = [Factor(goal.labels, goal.target, None)] if isinstance(goal.target, Pattern) else []
+        step = _cheapest_step(remaining, goal.labels, wanted)
+        if step is None:
+            break
+        group = [factor for number, factor in enumerate(remaining) if number in step]
+        remaining = [factor for number, factor in enumerate(remaining) if number not in step]
+        needed = goal.labels + labels_of(remaining)
+        kept = "".join([label for label in labels_of(group) if label in needed])
+        group += _restriction(group, kept, remaining, wanted)
+        remaining.append(_step(group, kept))
+    return multiplied(remaining, goal)
+
+
+def labels_of(factors: Sequence[Factor]) -> str:
+    """Return the distinct labels of some operands."""
+    return "".join(dict.fromkeys("".join([factor.labels for factor in factors])))
+
+
+def _sparse(factors: Sequence[Factor]) -> list[Factor]:
+    return [factor for factor in factors if isinstance(factor.structure, Pattern)]
+
+
+def _terms(factors: Sequence[Factor]) -> float:
+    """Estimate the terms of a product, as if entries were scattered at random.
+
+    A tracer must not specialise on sizes, so it gets the count for typical ones.
+    """
+    sizes = dict.fromkeys(labels_of(factors), 1000) if tracing() else sizes_of(factors)
+    terms = math.prod([float(size) for size in sizes.values()])
+    for factor in _sparse(factors):
+        volume = math.prod([float(sizes[label]) for label in set(factor.labels)])
+        entries = 1000 * 10 ** (len(set(factor.labels)) - 1) if tracing() else factor.structure.rows[0]
+        terms *= min(entries / max(volume, 1), 1)
+    return terms
+
+
+def _cheapest_step(factors: list[Factor], out: str, wanted: list[Factor]) -> list[int] | None:
+    """Return the operands that have some summed label, and those that only filter them, unless all are best fused."""
+    if _is_covered(factors, wanted):
+        return None
+    best, least = None, math.inf
+    for label in labels_of(factors):
+        scope = labels_of([factor for factor in factors if label in factor.labels])
+        step = [number for number, factor in enumerate(factors) if set(factor.labels) <= set(scope)]
+        if label not in out and 1 < len(step) < len(factors):
+            terms = _terms([factors[number] for number in step] + _filters(wanted, scope))
+            if terms < least:
+                best, least = step, terms
+    return best
+
+
+def _filters(wanted: list[Factor], scope: str) -> list[Factor]:
+    """Return the target, if it filters a step as it is."""
+    return [factor for factor in wanted if set(factor.labels) <= set(scope)]
+
+
+def _restriction(group: list[Factor], kept: str, rest: list[Factor], wanted: list[Factor]) -> list[Factor]:
+    """Return the entries of a step's result that a sparse target can use, as one more operand."""
+    if not wanted:
+        return []
+    sources = wanted
+    # One more sparse operand narrows them further, if joining it costs less than the step would.
+    if len(_sparse(rest)) == 1 and _terms(wanted + _sparse(rest)) < _terms(group):
+        sources = wanted + _sparse(rest)
+    labels = "".join([label for label in kept if label in labels_of(sources)])
+    if not labels or not (_sparse(group) or labels == kept):
+        return []
+    equation = ",".join([factor.labels for factor in sources]) + "->" + labels
+    return [Factor(labels, lookup.sparse_result(equation, *[factor.structure for factor in sources])[0], None)]
+
+
+def _step(group: list[Factor], kept: str) -> Factor:
+    """Return a step's result. It has just the entries that a term reaches, so gaps stay gaps in the next step."""
+    kinds = [type(factor.structure) for factor in group]
+    dense = plain_labels(group, kept)
+    if Mask in kinds or Pattern not in kinds or not dense:
+        kind = Mask if Mask in kinds else Pattern if Pattern in kinds else Full
+        return Factor(kept, *plain_product(group, Goal(kept, kind)))
+    # Labels that only plain operands have are computed as dense dims, and then become masked ones.
+    sparse = "".join([label for label in kept if label not in dense])
+    dense_dim = max([factor.dense_dim for factor in group])
+    mask, values, _ = multiplied([as_dense_dims(factor, dense, dense_dim) for factor in group], Goal(sparse, Mask))
+    assert isinstance(mask, Mask)
+    return Factor(sparse + dense, lookup.extended(mask, tuple(values.shape[len(sparse) : len(kept)])), values)

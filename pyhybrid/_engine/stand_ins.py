@@ -1,0 +1,210 @@
+"""The tensors that a user's function gets in place of one row for each term."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyhybrid._engine.recording import Argument, Call, Function, Recording, Value
+from pyhybrid._kernels.task import Shape
+from pyhybrid._runtime import private
+from pyhybrid._runtime.modes import tracing
+
+T = TypeVar("T")
+#: Computes an argument for every term, given why that is needed.
+Lister = Callable[[Argument, str], Tensor]
+
+
+class Watching(TorchFunctionMode):
+    """Hands every call of torch's functions to a recording."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        return self.recording.handle(Call(func, args, kwargs or {}))
+
+
+class Observer(Recording):
+    """For Dynamo, which traces the function on listed terms. If all is fused, the compiler drops that as dead code."""
+
+    def __init__(self, rows: Sequence[Shape], device: torch.device, lister: Lister) -> None:
+        super().__init__(rows, device)
+        self._lister = lister
+        self._tensors: list[Tensor] = []
+        self._values: list[Value] = []
+
+    def stand_in(self, argument: Argument) -> Tensor:
+        """Return what the function gets for an argument."""
+        self._tensors.append(self._lister(argument, ""))
+        self._values.append(self.leaf(argument))
+        return self._tensors[-1]
+
+    def value_of(self, thing: object) -> Value | None:
+        if isinstance(thing, Tensor):
+            for tensor, value in zip(self._tensors[::-1], self._values[::-1], strict=True):
+                if tensor is thing:
+                    return value
+        return None
+
+    def count(self) -> int:
+        return self._tensors[0].shape[0]
+
+    def attempt(self, call: Call, needs_count: bool = False) -> object:
+        return call.function(*call.arguments, **call.keywords)
+
+    def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
+        self._tensors += list(result) if isinstance(result, list | tuple) else [result]  # type: ignore[list-item]
+        self._values += list(values)
+        return result
+
+    def overwrite(self, call: Call, value: Value) -> object:
+        return self.publish(call, call.get(0, "input"), [value])
+
+
+class Restart(BaseException):
+    """The stand-ins cannot become real where they are, so the function must run again on real rows."""
+
+
+class _Slot:
+    """A stand-in, which the function may have dropped."""
+
+    def __init__(self, stand_in: Tensor, value: Value, example: Tensor) -> None:
+        self.stand_in = weakref.ref(stand_in)
+        self.value = value
+        #: A tensor like it without rows, on which torch itself works out dtypes and shapes.
+        self.example = example
+        self.real: Tensor | None = None
+
+    def become(self, real: Tensor) -> None:
+        """Turn the stand-in itself into the real rows, so that they reach whatever code holds it."""
+        stand_in = self.stand_in()
+        # A tracer follows a tensor by its Python object, so there the mode substitutes the real one in each call.
+        if stand_in is not None and stand_in is not real and not tracing():
+            private.exchange_contents(stand_in, real)
+            real = stand_in
+        self.real = real
+
+
+class _Done(NamedTuple):
+    """A recorded call, with slots in place of stand-ins."""
+
+    call: Call
+    results: list[_Slot]
+    with_gradients: bool
+
+
+class Lazy(Recording):
+    """Outside Dynamo, the function gets empty tensors, which become real at the first call that cannot be fused.
+
+    They are on the meta device, so that nothing computed from one behind the mode's back passes for data.
+    """
+
+    def __init__(self, rows: Sequence[Shape], device: torch.device, lister: Lister, counter: Callable[[], int]) -> None:
+        super().__init__(rows, device)
+        self._lister = lister
+        self._counter = counter
+        self._slots: dict[int, _Slot] = {}
+        self._arguments: list[tuple[Argument, _Slot]] = []
+        self._done: list[_Done] = []
+        self._setting = private.autograd_setting()
+
+    def stand_in(self, argument: Argument) -> Tensor:
+        """Return what the function gets for an argument."""
+        stand_in, slot = self._new(self.leaf(argument))
+        self._arguments.append((argument, slot))
+        return stand_in
+
+    def is_held(self) -> bool:
+        """Tell whether any stand-in is still alive."""
+        return any(slot.stand_in() is not None for slot in self._slots.values())
+
+    def _new(self, value: Value, example: Tensor | None = None) -> tuple[Tensor, _Slot]:
+        stand_in = torch.empty(0, dtype=value.dtype, device="meta")
+        if example is None:
+            example = torch.empty((0, *value.shape), dtype=value.dtype, device=self.device)
+        slot = self._slots[id(stand_in)] = _Slot(stand_in, value, example)
+        return stand_in, slot
+
+    def _slot_of(self, thing: object) -> _Slot | None:
+        slot = self._slots.get(id(thing))
+        return slot if slot is not None and slot.stand_in() is thing else None
+
+    def value_of(self, thing: object) -> Value | None:
+        if not isinstance(thing, Tensor):
+            return None
+        slot = self._slot_of(thing)
+        if slot is None and thing.is_meta and self.device.type != "meta":
+            raise Restart
+        return None if slot is None else slot.value
+
+    def count(self) -> int:
+        return self._counter()
+
+    def check(self) -> None:
+        if private.autograd_setting() != self._setting:
+            raise Restart
+
+    def attempt(self, call: Call, needs_count: bool = False) -> object:
+        def example(thing: object) -> object:
+            slot = self._slot_of(thing)
+            if slot is None:
+                return thing
+            if needs_count:
+                return torch.empty((self.count(), *slot.value.shape), dtype=slot.value.dtype, device="meta")
+            return slot.example
+
+        arguments, keywords = _mapped(call, example)
+        return call.function(*arguments, **keywords)
+
+    def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
+        example = result if isinstance(result, Tensor) and not (result.is_meta or result.requires_grad) else None
+        stand_ins, slots = zip(*[self._new(value, example) for value in values], strict=True)
+        self._note(call, list(slots))
+        return stand_ins[0] if isinstance(result, Tensor) else stand_ins
+
+    def overwrite(self, call: Call, value: Value) -> object:
+        stand_in = call.get(0, "input")
+        self._slots[id(stand_in)].value = value
+        self._note(call, [])
+        return stand_in
+
+    def _note(self, call: Call, results: list[_Slot]) -> None:
+        def kept(thing: object) -> object:
+            is_buffer = isinstance(thing, Tensor) and not thing.requires_grad
+            return self._slot_of(thing) or (thing.clone() if is_buffer else thing)  # type: ignore[attr-defined]
+
+        self._done.append(_Done(Call(call.function, *_mapped(call, kept)), results, torch.is_grad_enabled()))
+
+    def stop(self, reason: str) -> None:
+        super().stop(reason)
+        with torch.set_grad_enabled(self._follows_gradients):
+            for argument, slot in self._arguments:
+                slot.become(self._lister(argument, reason))
+        for call, slots, with_gradients in self._done:
+            arguments, keywords = _mapped(call, lambda thing: thing.real if isinstance(thing, _Slot) else thing)
+            with torch.set_grad_enabled(with_gradients):
+                result = call.function(*arguments, **keywords)
+            for slot, real in zip(slots, result if isinstance(result, tuple) else [result], strict=False):
+                assert isinstance(real, Tensor)
+                # A call that changes nothing may return its argument, which is another stand-in.
+                slot.become(real.view_as(real) if self._slot_of(real) else real)
+        self._arguments.clear()
+        self._done.clear()
+        if not tracing():
+            self._slots.clear()
+
+    def listed(self, things: T) -> T:
+        if not self._slots:
+            return things
+        return private.pytree.tree_map(lambda thing: slot.real if (slot := self._slot_of(thing)) else thing, things)
+
+
+def _mapped(call: Call, function: Callable[[object], object]) -> tuple[list[object], dict[str, object]]:
+    return [function(thing) for thing in call.arguments], {key: function(x) for key, x in call.keywords.items()}
