@@ -42,7 +42,7 @@ sys.modules.update(
     }
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Bilinear",

@@ -18,7 +18,7 @@ from pyhybrid._engine.recording import Argument
 from pyhybrid._engine.vectors import product_of_vectors
 from pyhybrid._kernels.task import OUT, accumulator
 from pyhybrid._planning.structures import Full
-from pyhybrid._runtime.modes import tracing, under_transform
+from pyhybrid._runtime.modes import starts_with, tracing, under_transform
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 
@@ -237,7 +237,7 @@ class Bilinear:
             operands.append(torch.ones(ones, dtype=dtype, device=plan.device) if values is None else values)
         if weights is not None:
             rows = plan.shapes[roles[0]]
-            if tuple(weights.shape[: len(rows)]) != rows:
+            if not starts_with(weights.shape, rows):
                 raise InputError(f"the weights: the shape is {list(weights.shape)}, and must start with {list(rows)}")
             roles.append(roles[0])
             operands.append(weights)

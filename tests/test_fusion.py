@@ -211,6 +211,49 @@ def test_compiled_with_a_part_that_is_not_fused(operands):
     listed.check(compiled(scale), module(scale), [scale, module.hidden.weight], order=1, retain=False)
 
 
+@pytest.mark.parametrize("kind", ["sparse", "masked"])
+def test_compiled_into_one_graph_without_fullgraph(operands, no_listing, kind):
+    torch.compiler.reset()
+    (a, b), graphs = (operand.build(kind) for operand in operands), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def step(a, b):
+        return contract("ik,kj->ij", a, b, onto=target, product=lambda x, y: torch.relu(x + y)).to_dense()
+
+    target = b[:3]
+    close(torch.compile(step, backend=backend)(a, b), step(a, b))
+    assert len(graphs) == 1
+
+
+def test_a_graph_break_inside_the_function(operands):
+    torch.compiler.reset()
+
+    def function(x, y):
+        total = x + y
+        torch._dynamo.graph_break()
+        return total.relu() * Rounded.apply(y)
+
+    out = torch.compile(lambda: product(operands, function), backend="aot_eager")()
+    leaves = [operand.values for operand in operands]
+    listed.check(out, listed.contract("ik,kj->ij", *operands, product=function), leaves, order=1, retain=False)
+
+
+@pytest.mark.parametrize("function", [Reversed.apply, Rounded.apply])
+def test_compiled_with_an_autograd_function(operands, function):
+    torch.compiler.reset()
+
+    def message(x, y):
+        return function(x) * y
+
+    a, b = (operand.build("masked") for operand in operands)
+    out = torch.compile(lambda: contract("ik,kj->ij", a, b, product=message).to_dense(), backend="aot_eager")()
+    leaves = [operand.values for operand in operands]
+    listed.check(out, listed.contract("ik,kj->ij", *operands, product=message), leaves, order=1, retain=False)
+
+
 def test_compiled_for_changing_sizes_and_numbers(no_listing):
     torch.compiler.reset()
 

@@ -162,9 +162,18 @@ def test_training_on_too_few_tuples_for_statistics(kind, entries):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_fused_normalisation_equals_torchs(dtype):
-    ours = nn.MLP(5, 33).to(dtype)
+@pytest.mark.parametrize(
+    ("dtype", "activation"),
+    [(torch.float32, torch.nn.ReLU), (torch.float32, torch.nn.SiLU), (torch.float64, lambda: torch.nn.PReLU(33))]
+    + [(torch.float64, lambda: torch.nn.LeakyReLU(0.3, inplace=True))]
+    # torch gives Hardsigmoid no second derivative.
+    + [
+        (torch.float64, kind)
+        for kind in sorted(batch_norm._ACTIVATIONS - {torch.nn.Threshold, torch.nn.Hardsigmoid}, key=str)
+    ],
+)
+def test_fused_normalisation_equals_torchs(dtype, activation):
+    ours = nn.MLP(5, 33, activation=activation).to(dtype)
     torch.nn.init.normal_(ours.norms[0].weight), torch.nn.init.normal_(ours.norms[0].bias)
     theirs = torch.nn.Sequential(*copy.deepcopy([ours.linears[0], ours.norms[0], ours.activations[0]]))
     x, results = (torch.randn(2001, 5, dtype=dtype) + 3).requires_grad_(), []
@@ -176,6 +185,18 @@ def test_fused_normalisation_equals_torchs(dtype):
         results.append([out, *first, *torch.autograd.grad(again.square().sum() * 1000, leaves), *module.buffers()])
     for pair in zip(*results, strict=True):
         close(*pair)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1000), (torch.bfloat16, 3)])
+def test_fused_normalisation_keeps_its_digits(dtype, offset):
+    norm, activation = torch.nn.BatchNorm1d(16), torch.nn.SiLU()
+    x = (torch.randn(5000, 16) + offset).to(dtype).requires_grad_()
+    assert batch_norm.fuses(norm, activation, x)
+    results = []
+    for out in (batch_norm.activated(norm, activation, x), activation(copy.deepcopy(norm).double()(x.double()))):
+        results.append([out.to(dtype), *torch.autograd.grad(out.square().sum(), x)])
+    torch.testing.assert_close(*results, rtol=0.02, atol=0.03 if dtype is torch.bfloat16 else 5e-4)
 
 
 @pytest.mark.parametrize("layout", ["sparse", "masked"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from pyhybrid._runtime import private
 
@@ -137,3 +138,58 @@ def test_lazy_clones(view):
     view(copy)[:] = 0
     assert not private.shares_lazily(copy, original)
     assert original.tolist() == [0, 1, 2, 3]
+
+
+def test_forward_mode_enabled():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(1), torch.ones(1))
+
+        class Look(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx):
+                hidden = forward_ad.unpack_dual(dual * 2).tangent
+                with private.forward_mode_enabled():
+                    return hidden, forward_ad.unpack_dual(dual * 2).tangent
+
+        assert Look.apply() == (None, 2)
+
+
+def test_autograd_setting():
+    class Look(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: [private.autograd_setting()])
+
+    outside = private.autograd_setting()
+    with torch.no_grad():
+        assert private.autograd_setting() == outside
+    assert Look.apply() != [outside]
+    assert checkpoint(private.autograd_setting, use_reentrant=False) != outside
+
+
+def test_is_opaque_to_functions():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda upstream: seen.append(private.is_opaque_to_functions(upstream)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    for transform in (torch.func.functionalize, torch.func.vmap):
+        transform(lambda x: seen.append(private.is_opaque_to_functions(x)) or x)(torch.ones(2))
+    assert seen == [True, True, False]
+
+
+def test_exchange_contents():
+    leaf, stand_in = torch.ones(2, requires_grad=True), torch.empty(0, device="meta")
+    private.exchange_contents(stand_in, leaf * 3)
+    assert torch.autograd.grad(stand_in.sum(), leaf)[0].tolist() == [3, 3]
+
+
+def test_unknown_sizes():
+    @torch.library.custom_op("pyhybrid_tests::zeros", mutates_args=())
+    def zeros(x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(3)
+
+    zeros.register_fake(lambda x: x.new_empty(private.new_size()))
+
+    def look(x):
+        size = zeros(x).shape[0]
+        return x + 1, private.is_surely(size == 3), private.is_surely(size >= 0)
+
+    assert torch.compile(look, backend="eager")(torch.ones(1))[1:] == (False, True)

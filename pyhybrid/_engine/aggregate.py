@@ -33,6 +33,12 @@ def reduce_message(
         if isinstance(plan, DeferredPlan):
             return plan.reduce_message(message, operands, reduction, widen)
         return untraced(reduce_message, plan, message, operands, reduction, widen)  # after a graph break
+    found = lowered(plan, message, operands)
+    return reductions.reduce(plan, found.task, found.arranged(operands, plan.shapes), reduction, widen)
+
+
+def lowered(plan: AnyPlan, message: Message, operands: Sequence[Tensor | float]) -> Lowered:
+    """Return a message's task for these operands."""
     shapes, dtypes = [], []
     for values, role in zip(operands, message.roles, strict=True):
         if isinstance(values, Tensor):
@@ -41,8 +47,7 @@ def reduce_message(
         else:
             shapes.append(())
             dtypes.append(torch.float64 if isinstance(values, float) else torch.int64)
-    lowered = _lower(message, tuple(shapes), tuple(dtypes))
-    return reductions.reduce(plan, lowered.task, lowered.arranged(operands, plan.shapes), reduction, widen)
+    return _lower(message, tuple(shapes), tuple(dtypes))
 
 
 def _row_shape(values: Tensor, rows: Shape) -> Shape:

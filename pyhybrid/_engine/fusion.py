@@ -82,6 +82,15 @@ def reduce_functions(
     return terms.reduced(dict(zip(functions, outcome.operands, strict=True)), reduction)
 
 
+def recorded(
+    plan: AnyPlan, function: Callable[..., Tensor], arguments: Sequence[Argument]
+) -> tuple[Message, Sequence[Tensor | float]]:
+    """Return the message and operands of a function that is known to be fused."""
+    message, operands, reason = _lazily(_Terms(plan), {"function": function}, arguments)
+    assert message is not None, reason
+    return message, operands
+
+
 class _Outcome(NamedTuple):
     """A message and its operands, or else the functions' results for every term and the reason."""
 

@@ -16,6 +16,7 @@ from pyhybrid._engine.graphs import DeferredPlan, Recipe
 from pyhybrid._engine.messages import Message
 from pyhybrid._kernels import kernels_for, reduce_rows
 from pyhybrid._kernels.task import OUT, Leg, Shape, Task
+from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import untraced
 from pyhybrid.checks import InputError
 
@@ -111,7 +112,5 @@ _library.impl("reduce_message", _reduce_message, "CompositeImplicitAutograd")
 _library.impl("reduce", reduce_in_format_1, "CompositeImplicitAutograd")
 torch.library.register_fake("pyhybrid::run", _fake_run, lib=_library)
 torch.library.register_fake("pyhybrid::entries", _fake_entries, lib=_library)
-torch.library.register_fake(
-    "pyhybrid::count_terms", lambda *_: torch.library.get_ctx().new_dynamic_size(), lib=_library
-)
+torch.library.register_fake("pyhybrid::count_terms", lambda *_: private.new_size(), lib=_library)
 torch.library.register_autograd("pyhybrid::run", _backward, setup_context=_setup, lib=_library)

@@ -81,7 +81,8 @@ _KINDS: dict[Function, str] = {
         "mean": _named("mean"),
         "norm": _named("norm", "vector_norm"),
         "cast": _named("to", "float", "double", "half", "bfloat16", "bool", "long", "type_as"),
-        "reshape": _named("unsqueeze", "squeeze", "view", "reshape", "flatten", "unflatten"),
+        "reshape": _named("view", "reshape"),
+        "regroup": _named("unsqueeze", "squeeze", "flatten", "unflatten"),
         "index": _named("__getitem__") + [operator.getitem],
         "split": _named("chunk", "split"),
         "contiguous": _named("contiguous"),
@@ -123,12 +124,12 @@ class Recording:
         """Return what is known of a tensor, if it has one row for each term."""
         raise NotImplementedError
 
-    def count(self) -> int:
-        """Return the number of terms."""
+    def count(self, is_asked: bool) -> int:
+        """Return the number of terms. Unless a call asks for that or names it, another may do."""
         raise NotImplementedError
 
-    def attempt(self, call: Call, needs_count: bool = False) -> object:
-        """Return a result with the shape of a row and the dtype of the call's, and if needed its number of rows."""
+    def attempt(self, call: Call, count: int | None = None) -> object:
+        """Return a result with the shape of a row and the dtype of the call's, made from `count` rows if that is given."""
         raise NotImplementedError
 
     def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
@@ -139,8 +140,9 @@ class Recording:
         """Note what a call wrote into its first argument, and return that."""
         raise NotImplementedError
 
-    def check(self) -> None:
-        """Make sure, before a call is recorded or stops the recording, that it may."""
+    def obstacle(self) -> Refused | None:
+        """Say why no call can be recorded at this point, if that is so."""
+        raise NotImplementedError
 
     def stop(self, reason: str) -> None:
         """Give up fusing. From here on, the terms' rows are real."""
@@ -167,8 +169,7 @@ class Recording:
     def handle(self, call: Call) -> object:
         """Record a call if it can be fused, and otherwise stop and run it."""
         if self.reason is None and self._touches([*call.arguments, *call.keywords.values()]):
-            self.check()
-            found = self._recorded(call)
+            found = self.obstacle() or self._recorded(call)
             if not isinstance(found, Refused):
                 return found[0]
             self.stop(f"{getattr(call.function, '__name__', 'a function')} {found.reason}")
@@ -205,13 +206,13 @@ class Recording:
         if self._touches([*call.arguments[1:], *[x for key, x in call.keywords.items() if key != "input"]]):
             return Refused("is not fused with these arguments")
         if meaning in ("size", "query"):
-            return [self.attempt(call, needs_count=meaning == "size")]
+            return [self.attempt(call, self.count(True) if meaning == "size" else None)]
         if meaning == "dropout" and call.get(1, "p") and call.get(2, "training"):
             return Refused("draws a random number for each term")
         if meaning in ("contiguous", "dropout"):
             return [call.get(0, "input")]
-        if meaning in ("reshape", "index"):
-            return self._rearranged(call, first, call.arguments[1] if meaning == "index" else slice(None))
+        if meaning in ("reshape", "regroup", "index"):
+            return self._rearranged(call, first, meaning)
         return self._split(call, first) if meaning == "split" else self._over_axis(call, first, meaning)
 
     def _elementwise(self, call: Call, spelling: Spelling) -> list[object] | Refused:
@@ -307,13 +308,14 @@ class Recording:
         letters = "".join(["." if size == 1 else "x" for size in shape])
         return self._step(["view", value.word, f"#{letters!r}"], shape, kept, value.dtype)
 
-    def _rearranged(self, call: Call, value: Value, key: object) -> list[object] | Refused:
-        index = _row_index(key, len(value.shape))
+    def _rearranged(self, call: Call, value: Value, meaning: str) -> list[object] | Refused:
+        index = _row_index(call.arguments[1], len(value.shape)) if meaning == "index" else ()
         if index is None:
             return Refused("picks among the terms")
-        result = self.attempt(call, needs_count=True)
+        count = self.count(meaning == "reshape")
+        result = self.attempt(call, count)
         assert isinstance(result, Tensor)
-        if not result.ndim or result.dtype is not value.dtype or not private.is_surely(result.shape[0] == self.count()):
+        if not result.ndim or result.dtype is not value.dtype or not private.is_surely(result.shape[0] == count):
             return Refused("changes the axis of terms")
         shape = tuple(result.shape[1:])
         is_whole = all(item is None or item is ... or item == slice(None) for item in index)

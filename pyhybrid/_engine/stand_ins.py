@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyhybrid._engine.recording import Argument, Call, Function, Recording, Value
+from pyhybrid._engine.recording import Argument, Call, Function, Recording, Refused, Value
 from pyhybrid._kernels.task import Shape
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
@@ -53,10 +53,10 @@ class Observer(Recording):
                     return value
         return None
 
-    def count(self) -> int:
+    def count(self, is_asked: bool) -> int:
         return self._tensors[0].shape[0]
 
-    def attempt(self, call: Call, needs_count: bool = False) -> object:
+    def attempt(self, call: Call, count: int | None = None) -> object:
         return call.function(*call.arguments, **call.keywords)
 
     def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
@@ -66,6 +66,10 @@ class Observer(Recording):
 
     def overwrite(self, call: Call, value: Value) -> object:
         return self.publish(call, call.get(0, "input"), [value])
+
+    def obstacle(self) -> Refused | None:
+        # This is all that shows of an autograd function, whose own backward must be used.
+        return Refused("runs without gradients") if self._follows_gradients and not torch.is_grad_enabled() else None
 
 
 class Restart(BaseException):
@@ -110,6 +114,7 @@ class Lazy(Recording):
         super().__init__(rows, device)
         self._lister = lister
         self._counter = counter
+        self._count: int | None = None
         self._slots: dict[int, _Slot] = {}
         self._arguments: list[tuple[Argument, _Slot]] = []
         self._done: list[_Done] = []
@@ -144,20 +149,24 @@ class Lazy(Recording):
             raise Restart
         return None if slot is None else slot.value
 
-    def count(self) -> int:
-        return self._counter()
+    def count(self, is_asked: bool) -> int:
+        if not is_asked:
+            return 2  # Counting a masked product's terms takes a run of the kernel.
+        if self._count is None:
+            self._count = self._counter()
+        return self._count
 
-    def check(self) -> None:
+    def obstacle(self) -> None:
         if private.autograd_setting() != self._setting:
             raise Restart
 
-    def attempt(self, call: Call, needs_count: bool = False) -> object:
+    def attempt(self, call: Call, count: int | None = None) -> object:
         def example(thing: object) -> object:
             slot = self._slot_of(thing)
             if slot is None:
                 return thing
-            if needs_count:
-                return torch.empty((self.count(), *slot.value.shape), dtype=slot.value.dtype, device="meta")
+            if count is not None:
+                return torch.empty((count, *slot.value.shape), dtype=slot.value.dtype, device="meta")
             return slot.example
 
         arguments, keywords = _mapped(call, example)

@@ -1,6 +1,6 @@
 """What torch is doing around a call: tracing it, transforming it, or simply running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -59,6 +59,17 @@ def innermost(values: torch.Tensor) -> torch.Tensor:
     while private.is_transform_wrapper(values):
         values = private.unwrap(values)
     return values
+
+
+def starts_with(shape: Sequence[int], rows: tuple[int, ...]) -> bool:
+    """Tell whether a shape starts with some sizes. Those that a tracer cannot know are checked when the graph runs."""
+    if not tracing() or len(shape) < len(rows):
+        return tuple(shape[: len(rows)]) == rows
+    for size, wanted in zip(shape, rows, strict=False):
+        if private.is_surely(size != wanted):
+            return False
+        private.assume(size == wanted)
+    return True
 
 
 def has_derivative(values: torch.Tensor) -> bool:

@@ -67,6 +67,11 @@ def exchange_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+def new_size() -> int:
+    """Return an unknown size from an operator's fake kernel. `new_dynamic_size` would break the graph by default."""
+    return torch._library.fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+
+
 def is_surely(condition: bool) -> bool:
     """Tell whether a condition on sizes holds. One on a tracer's sizes must hold for all that they may be."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():

@@ -14,7 +14,7 @@ from pyhybrid._engine.broadcast import diagonal, padded, spread, trimmed
 from pyhybrid._planning.equations import letters, result_shape, without
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
 from pyhybrid._runtime import private
-from pyhybrid._runtime.modes import has_derivative, innermost, tracing
+from pyhybrid._runtime.modes import has_derivative, innermost, starts_with, tracing
 from pyhybrid._tensor import containers, saving
 from pyhybrid._tensor.metadata import Described, Member, Members
 from pyhybrid._tensor.unsorted import Unsorted
@@ -320,7 +320,7 @@ class HybridTensor(Described, Generic[S]):
         values = checks.tensor(given, argument)
         if not isinstance(given, Tensor):
             values = values.to(self.device)
-        if tuple(values.shape[: len(rows)]) != rows:
+        if not starts_with(values.shape, rows):
             owner = "the number of entries" if isinstance(self._structure, Pattern) else "the mask's shape"
             raise InputError(f"{argument} has shape {list(values.shape)}; it must start with {list(rows)}, {owner}")
         checks.same_device(values.device, self.device, f"{argument} and the indices or mask")

@@ -1,20 +1,25 @@
-"""Batch normalisation of any number of rows, and on the CPU as one step with ReLU, which keeps only its input."""
+"""Batch normalisation of any number of rows, on the CPU in one step with the activation."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyhybrid._engine.autograd import transformed
-from pyhybrid._kernels import fused, kernels_for
+from pyhybrid._engine import normalisation
+from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.task import accumulator
-from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid.nn.submodules import is_plain
 
 # Below this many values, torch's two calls take less time.
 _FUSED_FROM = 1 << 16
+_ACTIVATIONS = frozenset(
+    getattr(nn, name)
+    for name in """
+    CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU ReLU ReLU6 SELU
+    SiLU Sigmoid Softplus Softshrink Softsign Tanh Tanhshrink Threshold
+    """.split()  # noqa: SIM905
+)
 
 
 def activated(norm: Any, activation: nn.Module, rows: Tensor) -> Tensor:
@@ -26,8 +31,8 @@ def activated(norm: Any, activation: nn.Module, rows: Tensor) -> Tensor:
     # torch's module refuses a single row, and so cannot be traced for a count that depends on the data.
     if usual and (torch.compiler.is_compiling() or len(rows) < 2):
         return activation(_written_out(norm, rows))
-    if usual and is_plain(activation, type(activation)) and fuses(norm, activation, rows):
-        return _with_relu(norm, rows)
+    if usual and fuses(norm, activation, rows):
+        return _fused(norm, activation, rows)
     return activation(_called(norm, rows))
 
 
@@ -61,49 +66,21 @@ def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
     norm.num_batches_tracked.add_(1)
 
 
-def fuses(norm: Any, activation: nn.Module, rows: Tensor) -> bool:
-    """Tell whether one kernel can stand in for a usual `BatchNorm1d` and the activation."""
-    if not norm.training or tracing() or under_transform() or type(activation) is not nn.ReLU:
+def fuses(norm: nn.BatchNorm1d, activation: nn.Module, rows: Tensor) -> bool:
+    """Tell whether the kernels can stand in for a usual, plain `BatchNorm1d` and the activation."""
+    if not norm.training or tracing() or under_transform() or rows.numel() < _FUSED_FROM:
         return False
-    hooked = private.has_hooks(norm) or private.has_hooks(activation)
-    suits = rows.dtype in (torch.float32, torch.float64) and rows.numel() >= _FUSED_FROM and not hooked
-    same = all(part.dtype is rows.dtype and part.is_cpu for part in (rows, norm.weight, norm.bias))
-    return same and suits and rows.shape[1] == len(norm.weight) and kernels_for(rows.device).name == "numba"
+    if type(activation) not in _ACTIVATIONS or not is_plain(activation, type(activation)):
+        return False
+    parameters = (norm.weight, norm.bias, *activation.parameters())
+    if not rows.is_floating_point() or any(x.dtype is not accumulator(rows.dtype) or not x.is_cpu for x in parameters):
+        return False
+    return rows.is_cpu and rows.shape[1:] == norm.weight.shape and kernels_for(rows.device).name == "numba"
 
 
-def _with_relu(norm: Any, rows: Tensor) -> Tensor:
-    from pyhybrid._kernels.numba import normalisation  # importing Numba takes a while
-
+def _fused(norm: nn.BatchNorm1d, activation: nn.Module, rows: Tensor) -> Tensor:
     rows = rows.contiguous()
     with torch.no_grad():
         mean, variance = normalisation.moments(rows)
         _track(norm, mean, variance * (len(rows) / (len(rows) - 1)))
-    precision = (variance + norm.eps).rsqrt_()
-    return _NormalisedReLU.apply(rows, norm.weight, norm.bias, mean, precision, norm.eps, normalisation)
-
-
-class _NormalisedReLU(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, precision: Tensor, eps: float, kernels: Any
-    ) -> Tensor:
-        ctx.eps, ctx.kernels = eps, kernels
-        ctx.save_for_backward(rows, weight, bias, mean, precision)
-        return kernels.forward(rows, mean, weight * precision, bias.contiguous())
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        rows, weight, bias, mean, precision = ctx.saved_tensors
-        if torch.is_grad_enabled() or transformed(upstream):
-            # Higher derivatives go through torch's own.
-            pull = torch.func.vjp(
-                lambda x, w, b: F.batch_norm(x, None, None, w, b, True, 0, ctx.eps).relu(),
-                rows,
-                weight,
-                bias,
-            )[1]
-            return *pull(upstream[0]), None, None, None, None
-        found = ctx.kernels.backward(
-            rows, mean, weight * precision, bias.contiguous(), precision, fused.flat(upstream[0])
-        )
-        return *found, None, None, None, None
+    return normalisation.normalised(rows, norm.weight, norm.bias, mean, variance, norm.eps, activation)
