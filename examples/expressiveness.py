@@ -22,7 +22,16 @@ from pyhybrid.data import Batch, Collate, EdgeRooted, KHop, ShortestPaths
 
 Pair = tuple[nx.Graph, nx.Graph]
 
-LAYERS = (hnn.NGNNConv, hnn.SSWLConv, hnn.DSSGNNConv, hnn.GNNAKConv, hnn.SUNConv, hnn.PPGNConv, hnn.I2Conv)
+LAYERS = (
+    hnn.NGNNConv,
+    hnn.SSWLConv,
+    hnn.DSSGNNConv,
+    hnn.GNNAKConv,
+    hnn.SUNConv,
+    hnn.PPGNConv,
+    hnn.EdgeTransformerConv,
+    hnn.I2Conv,
+)
 BASELINE = "message passing"
 WIDTH = 16
 #: Two vectors differ if their distance is above this share of the longer one's length. Rounding is near 1e-16.
@@ -172,7 +181,7 @@ def main(argv: list[str] | None = None) -> None:
 
     if args.file is None:
         print(*(f"Pair {number}: {name}" for number, name in enumerate(pairs, 1)), "", sep="\n")
-    print(f"{'Network':<16}{'Separates':>12}  Each pair in turn (x: separated)")
+    print(f"{'Network':<20}{'Separates':>12}  Each pair in turn (x: separated)")
     rounding = 0.0
     for name, model in models.items():
         marks = ""
@@ -181,7 +190,7 @@ def main(argv: list[str] | None = None) -> None:
             if not within <= THRESHOLD:
                 sys.exit(f"error: {name} separates a graph from its relabelling, by {within:.1e} ({place})")
             marks, rounding = marks + ("x" if between > THRESHOLD else "."), max(rounding, within)
-        print(f"{name:<16}{marks.count('x'):>6} of {len(pairs):>2}  {marks}", flush=True)
+        print(f"{name:<20}{marks.count('x'):>6} of {len(pairs):>2}  {marks}", flush=True)
     print(f"\nNo network separates a graph from its relabelling: largest gap {rounding:.0e}, threshold {THRESHOLD:.0e}")
 
 

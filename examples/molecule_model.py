@@ -17,6 +17,7 @@ LAYERS = {
     "gnnak": hnn.GNNAKConv,
     "sun": hnn.SUNConv,
     "ppgn": hnn.PPGNConv,
+    "et": hnn.EdgeTransformerConv,
     "i2": hnn.I2Conv,
 }
 ACTIVATIONS = {
@@ -67,7 +68,7 @@ class MoleculeGNN(nn.Module):
         super().__init__()
         kind = LAYERS[layer]
         self.triples = kind.order == 3
-        self.ignores_edges = kind is hnn.PPGNConv
+        self.ignores_edges = kind in (hnn.PPGNConv, hnn.EdgeTransformerConv)
         self.atom = Categories(atoms, width)
         self.root = nn.Linear(width, width)
         if self.triples:
@@ -90,7 +91,7 @@ class MoleculeGNN(nn.Module):
         equation = "...i,...k->...ijk" if self.triples else "...i,...j->...ij"
         X = self.distance(batch.X) + contract(equation, self.root(h), h, onto=batch.X)
         if self.ignores_edges:
-            # PPGN reads the graph from X alone. Every bond is one of X's pairs.
+            # These layers read the graph from X alone. Every bond is one of X's pairs.
             X = X + A
 
         for layer in self.layers:

@@ -26,10 +26,10 @@ def marks(capsys):
 def test_generated_pairs(example, capsys):
     example.main([])
     found = marks(capsys)
-    assert len(found) == 8
+    assert len(found) == 9
     assert found["message passing"] == "......"
     # The last pair is strongly regular, which is beyond 2-FWL.
-    assert found["PPGNConv"] == found["NGNNConv"] == "xxxxx."
+    assert found["PPGNConv"] == found["EdgeTransformerConv"] == found["NGNNConv"] == "xxxxx."
     assert found["I2Conv"] == "xxxxxx"
     assert not any(example.nx.is_isomorphic(*pair) for pair in example.generated_pairs().values())
 

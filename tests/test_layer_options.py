@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.utils import parametrizations, prune
 
-from pyhybrid import InputError, SparseTensor, nn
+from pyhybrid import InputError, SparseTensor, fusion_report, nn
 from tests.oracle import Dense, check, close, sample
 from tests.test_nn import LAYERS, formula
 
@@ -51,6 +51,15 @@ def test_each_message_equals_its_formula(kind, layouts, case):
     layer = pickle.loads(pickle.dumps(kind(3, 3, norm="layer", activation=torch.nn.Tanh, **options).double()))
     assert case != "module" or "message.gate.0.weight" in layer.state_dict()
     check_formula(layer, *operands(kind, edge), layouts)
+
+
+@pytest.mark.parametrize("layout", ["sparse", "masked"])
+@pytest.mark.parametrize("edge", [(), (3,)])
+def test_gine_is_fused(kind, layout, edge):
+    a, x = operands(kind, edge)
+    with fusion_report() as report:
+        kind(3, 3, message="gine").double()(a.build(layout), x.build(layout))
+    assert set(report) == {(True, None)}
 
 
 def test_a_message_gets_ones_from_one_graph_without_values(kind):

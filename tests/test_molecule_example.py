@@ -14,7 +14,7 @@ from tests.conftest import require
 pytestmark = pytest.mark.cpu_only
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-LAYERS = ["ngnn", "sswl", "dssgnn", "gnnak", "sun", "ppgn", "i2"]
+LAYERS = ["ngnn", "sswl", "dssgnn", "gnnak", "sun", "ppgn", "et", "i2"]
 SMALL = ["--epochs", "1", "--width", "8", "--layers", "1"]
 CHAINS = "".join(f"{'C' * length},{length}.5\n" for length in range(1, 13))
 

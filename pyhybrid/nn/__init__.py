@@ -1,5 +1,6 @@
 """Higher-order GNN layers and pooling, for sparse and masked tensors alike."""
 
+from pyhybrid.nn.edge_transformer import EdgeTransformerConv
 from pyhybrid.nn.layers import DSSGNNConv, GNNAKConv, I2Conv, NGNNConv, PPGNConv, SSWLConv, SUNConv
 from pyhybrid.nn.mlp import MLP
 from pyhybrid.nn.pooling import pool_nodes, pool_tuples
@@ -7,6 +8,7 @@ from pyhybrid.nn.pooling import pool_nodes, pool_tuples
 __all__ = [
     "MLP",
     "DSSGNNConv",
+    "EdgeTransformerConv",
     "GNNAKConv",
     "I2Conv",
     "NGNNConv",

@@ -163,9 +163,12 @@ class Layer(nn.Module):
             return f(concatenated(X, parts))
         return f.finish(affine(X, parts, first.weight, first.bias))
 
+    def _options(self) -> str:
+        return f"aggr={self.aggr!r}, pool={self.pool!r}"
+
     def extra_repr(self) -> str:
         """Describe the options."""
-        options = f"{self.in_channels}, {self.out_channels}, aggr={self.aggr!r}, pool={self.pool!r}"
+        options = f"{self.in_channels}, {self.out_channels}, {self._options()}"
         if isinstance(self.message, nn.Module) or self.message == "product":
             return options
         return f"{options}, message={self.message!r}"
