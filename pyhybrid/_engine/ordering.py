@@ -87,7 +87,7 @@ def _in_steps(factors: Sequence[Factor], goal: Goal) -> Product:
         remaining = [factor for number, factor in enumerate(remaining) if number not in step]
         needed = goal.labels + labels_of(remaining)
         kept = "".join([label for label in labels_of(group) if label in needed])
-        group += _restriction(group, kept, remaining, wanted)
+        group += _restriction(group, kept, remaining, wanted or _reader(group, kept, remaining))
         remaining.append(_step(group, kept))
     return multiplied(remaining, goal)
 
@@ -133,6 +133,13 @@ def _cheapest_step(factors: list[Factor], out: str, wanted: list[Factor]) -> lis
 def _filters(wanted: list[Factor], scope: str) -> list[Factor]:
     """Return the target, if it filters a step as it is."""
     return [factor for factor in wanted if set(factor.labels) <= set(scope)]
+
+
+def _reader(group: list[Factor], kept: str, rest: list[Factor]) -> list[Factor]:
+    """Return a sparse operand that has all labels of an outer product of plain ones, and so reads only some of it."""
+    if any(not isinstance(factor.structure, Full) or set(kept) <= set(factor.labels) for factor in group):
+        return []
+    return [factor for factor in _sparse(rest) if set(kept) <= set(factor.labels)][:1]
 
 
 def _restriction(group: list[Factor], kept: str, rest: list[Factor], wanted: list[Factor]) -> list[Factor]:
