@@ -23,6 +23,12 @@ def test_extension_file():
     assert ctypes.CDLL(private.EXTENSION_FILE).PyInit__C
 
 
+def test_builtins(monkeypatch):
+    original = torch.add
+    monkeypatch.setattr(torch, "add", None)
+    assert private.builtins.add is original
+
+
 def test_pytree():
     assert private.pytree.tree_leaves({"a": (1, [2])}) == [1, 2]
 

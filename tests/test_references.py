@@ -16,6 +16,9 @@ from torch import Tensor
 
 from pyhybrid import InputError, MaskedTensor, SparseTensor
 from pyhybrid._functions.dispatch import OPERATIONS
+from pyhybrid._runtime import private
+from tests.conftest import require
+from tests.processes import run
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
 
@@ -97,7 +100,8 @@ def seeded():
 
 
 def spellings(name):
-    owners = [Tensor] if name.startswith("__") else [torch, Tensor, torch.special, F, torch.linalg]
+    # Once PyG is imported, `torch.select` is its wrapper, and the function itself is found only among the builtins.
+    owners = [Tensor] if name.startswith("__") else [torch, private.builtins, Tensor, torch.special, F, torch.linalg]
     found = [getattr(owner, name, None) for owner in owners]
     return list(dict.fromkeys(function for function in found if callable(function) and function in OPERATIONS))
 
@@ -336,6 +340,39 @@ def test_products(name, kind):
             same_row(result, invoke(function, [a.ours[:1], b.ours], ()), 0)
 
 
+def random_einsum(kind):
+    """Draw an equation and its operands, with repeated labels, ellipses anywhere, and sizes of 1 that broadcast."""
+    sizes = {label: random.choice([1, 2, 3, 3]) for label in "aBcd01"}
+    kinds = [kind] + [random.choice([kind, "plain", "plain", "sparse"]) for _ in range(random.randint(0, 2))]
+    parts, operands = [], []
+    for own in random.sample(kinds, len(kinds)):
+        labels = "".join(random.choice([random.sample] * 3 + [random.choices])("aBcd", k=random.randint(1, 3)))
+        place = random.randint(0, len(labels))
+        dots, batch = random.choice([("", "")] * 5 + [("...", ""), ("...", "1"), ("...", "01")])
+        shrunk = {label: random.choice([1] + [size] * 5) for label, size in sizes.items()}
+        operands.append(draw(own, [shrunk[label] for label in labels[:place] + batch + labels[place:]]))
+        parts.append(labels[:place] + dots + labels[place:])
+    equation = ", ".join(parts)
+    known = [label for label in ["a", "B", "c", "d", "..."] if label in equation]
+    if random.random() < 0.8:
+        equation += "->" + "".join(random.sample(known, random.randint(0, len(known))))
+    return equation, operands
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_einsum(kind):
+    for _ in range(60):
+        equation, operands = random_einsum(kind)
+        ours = [part.ours for part in operands]
+        result = torch.einsum(equation, *random.choice([ours, [ours]]))
+        # As in numpy.ma.dot, unknown factors are skipped, and an output is unknown if all its terms are.
+        expected = torch.einsum(equation, *[torch.as_tensor(part.array.filled(0)) for part in operands])
+        agree(result.to_dense(), expected)
+        if kind == "masked" and expected.ndim:
+            terms = torch.einsum(equation, *[torch.as_tensor(~part.array.mask).double() for part in operands])
+            agree(result, expected, terms > 0)
+
+
 WEIGHT = torch.arange(6.0, dtype=torch.float64).view(2, 3)
 LAYERS = {
     "linear": lambda function, x: function(x, WEIGHT, WEIGHT[:, 0]),
@@ -403,7 +440,18 @@ def test_joins(name, kind):
             agree(result.to_dense(), getattr(torch, name)([part.dense for part in parts], dim))
 
 
+def test_selecting_works_if_pyg_was_imported_first():
+    require("torch_geometric")
+    script = """
+        import torch, torch_geometric, pyhybrid
+        t = pyhybrid.MaskedTensor([[1, 2], [3, 4]], [True, True])
+        assert torch.equal(t.select(0, 1).data, t.index_select(0, torch.tensor([1])).data[0])
+        print(torch.select(t, 0, 1).data.tolist(), torch.index_select(t, 1, torch.tensor([1])).data.tolist())
+        """
+    assert run(script) == "[3, 4] [[2], [4]]"
+
+
 def test_no_supported_function_is_left_out():
-    names = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *LAYERS, *MOVES, *JOINS, "softmax", "log_softmax", "numel"]
+    names = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *LAYERS, *MOVES, *JOINS, "softmax", "log_softmax", "numel", "einsum"]
     tested = {function for name in names for function in spellings(name)} | set(CHOICES)
     assert tested == set(OPERATIONS)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyhybrid._functions import choosing, elementwise, indexing, joining, matrices, shapes, signatures
+from pyhybrid._functions import choosing, einsum, elementwise, indexing, joining, matrices, shapes, signatures
 from pyhybrid._functions.broadcasting import hybrids_among
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._runtime import private
@@ -121,13 +121,15 @@ def _table() -> dict[Function, Function]:
         (matrices.mm, [torch.mm, Tensor.mm]),
         (matrices.bmm, [torch.bmm, Tensor.bmm]),
         (matrices.mv, [torch.mv, Tensor.mv]),
+        (einsum.einsum, [torch.einsum]),
         (matrices.linear, [F.linear]),
         (lambda input: input.detach(), [torch.detach]),
         (lambda input: input.numel(), [torch.numel]),
         (joining.stack, [torch.stack]),
         (joining.cat, [torch.cat, torch.concat, torch.concatenate]),
-        (indexing.select, [torch.select]),
-        (indexing.index_select, [torch.index_select]),
+        # Importing PyG replaces these two in `torch` with wrappers, and it is the originals that reach us.
+        (indexing.select, [private.builtins.select]),
+        (indexing.index_select, [private.builtins.index_select]),
         (indexing.unbind, [torch.unbind]),
         (shapes.reshape, [torch.reshape]),
         (shapes.flatten, [torch.flatten]),

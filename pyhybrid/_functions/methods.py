@@ -15,6 +15,7 @@ from pyhybrid._engine import lookup
 from pyhybrid._functions import dispatch, elementwise, indexing, joining, matrices, shapes
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._functions.reducing_methods import Reducible
+from pyhybrid._runtime import private
 from pyhybrid._tensor.base import Hybrid, HybridTensor, S
 from pyhybrid.checks import InputError
 
@@ -306,8 +307,8 @@ class TensorLike(Reducible[S]):
     squeeze = _method(torch.squeeze)
     unsqueeze = _method(torch.unsqueeze)
     unbind = _method(torch.unbind)
-    select = _method(torch.select)
-    index_select = _method(torch.index_select)
+    select = _method(private.builtins.select)
+    index_select = _method(private.builtins.index_select)
 
     double = _cast(torch.float64)
     float = _cast(torch.float32)

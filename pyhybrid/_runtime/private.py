@@ -17,6 +17,8 @@ F = TypeVar("F", bound=Callable[..., object])
 EXTENSION_FILE = torch._C.__file__
 
 pytree = _pytree
+#: torch's functions written in C++, even if another library has replaced them in `torch`.
+builtins = torch._C._VariableFunctions
 #: Raises when a graph runs, unless a tensor of one element is true. It does not wait for the device.
 assert_async = torch._assert_async
 #: Tells a tracer that a condition on sizes holds.
