@@ -11,7 +11,8 @@ nav:
   - index.md
   - tutorial.md
   - Tensors: [construction.md, operators.md, metadata.md, interop.md, semantics.md]
-  - Networks: [layers.md, data.md, vectors.md, pygho.md]
+  - Networks: [layers.md, messages.md, data.md, vectors.md, pygho.md]
+  - cookbook.md
   - Running: [kernels.md, pytorch.md, benchmarks.md]
   - reference.md
   - design.md

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pyhybrid import fusion_report
 from tests.conftest import require
 
 pytestmark = pytest.mark.cpu_only
@@ -31,6 +32,12 @@ def test_examples(page, tmp_path, monkeypatch):
             report = []
             runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
             assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
+
+
+def test_every_message_of_the_cookbook_is_fused(tmp_path, monkeypatch):
+    with fusion_report() as report:
+        test_examples(ROOT / "docs" / "cookbook.md", tmp_path, monkeypatch)
+    assert set(report) == {(True, None)}
 
 
 def test_the_tutorial_passes_mypy(tmp_path):
