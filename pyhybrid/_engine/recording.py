@@ -129,7 +129,7 @@ class Recording:
         raise NotImplementedError
 
     def attempt(self, call: Call, count: int | None = None) -> object:
-        """Return a result with the shape of a row and the dtype of the call's, made from `count` rows if that is given."""
+        """Return a result like that of the call, in dtype and shape of a row; given a `count`, from that many rows."""
         raise NotImplementedError
 
     def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
