@@ -232,7 +232,7 @@ class Bilinear:
             raise InputError(f"a Bilinear takes two operands, and got {len(arguments)}")
         dtype = self._dtype([weights, *[argument.values for argument in arguments]], reduction)
         roles, operands = [argument.role for argument in arguments], []
-        for (role, values, _), size in zip(arguments, self._coefficients[1][1:], strict=False):
+        for (role, values, *_), size in zip(arguments, self._coefficients[1][1:], strict=False):
             ones = (*plan.shapes[role], size)
             operands.append(torch.ones(ones, dtype=dtype, device=plan.device) if values is None else values)
         if weights is not None:

@@ -15,10 +15,12 @@ from pyhybrid._engine.fusion import reduce_functions
 from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._engine.ordering import plain_labels, plain_product
 from pyhybrid._engine.recording import Argument
+from pyhybrid._engine.shortcuts import MOST_VALUES, shortcut_of
 from pyhybrid._kernels.task import Shape
 from pyhybrid._planning.equations import operand_names, parse, result_shape
 from pyhybrid._planning.planner import roles_of
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
+from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.bilinear import Bilinear
 from pyhybrid.checks import InputError
@@ -123,6 +125,23 @@ class Rule(NamedTuple):
         return self.product is None and self.score is None
 
     @property
+    def is_linear(self) -> bool:
+        """Whether it is a sum to which an entry of 0 adds nothing."""
+        is_bilinear = self.product is None or isinstance(self.product, Bilinear)
+        return is_bilinear and self.reduction == "sum" and self.score is None and self.empty is None
+
+    def values_of(self, operand: Operand) -> Tensor | None:
+        """Return an operand's values, unless its fill value would mean something else than leaving entries out."""
+        if isinstance(operand, Tensor):
+            return operand
+        if operand._has_fill and not self.is_linear:
+            raise InputError(
+                "an operand has a fill value, and only a sum of products counts that. For the stored entries alone, as "
+                "for a graph's edges, call .with_fill(None) on it; for every position to count, call .to_masked()"
+            )
+        return operand._values if self.is_plain else operand._factors()
+
+    @property
     def leaves_zeros(self) -> bool:
         """Whether an output without terms is 0."""
         return self.reduction != "mul" and self.empty is None
@@ -143,25 +162,26 @@ def multiply(
     out, *labels = roles_of(equation)
     structures = [_structure(operand, own) for operand, own in zip(operands, labels, strict=True)]
     target = None if onto is None else _structure(onto, out)
-    result_shape(
-        equation, names, (None if target is None else target.shape, *[structure.shape for structure in structures])
-    )
-    is_linear = rule.is_plain and rule.reduction == "sum"
-    factors, fills, has_fills = [], [], False
-    for operand, own, structure in zip(operands, labels, structures, strict=True):
-        fill = operand._nonzero_fill() if is_linear and isinstance(operand, HybridTensor) else None
-        factors.append(without_repeats(Factor(own, structure, _values(operand, is_linear))))
-        fills.append(fill)
-        has_fills = has_fills or fill is not None
-    goal = Goal(out, target or _kind_of_result(factors, out, return_sparse, rule))
-
-    fill = None
-    if has_fills:
-        structure, values, fill = sum_with_fills(factors, fills, goal)
-    elif rule.is_plain:
-        structure, values = plain_product(factors, goal, rule.reduction, rule.empty)
+    given = None if return_sparse else _small_values(operands, rule)
+    shortcut = fill = None
+    if given is not None:
+        key = (equation, *[(values.shape, values.dtype) for values in given])
+        shortcut = lookup.cached_on(
+            key, (target, *structures), lambda: shortcut_of(*_posed(equation, operands, names, target, rule), given)
+        )
+    if given is not None and shortcut is not None:
+        structure, values = shortcut.derived or target, shortcut.run(given, rule.reduction)
     else:
-        structure, values = _of_functions(factors, goal, rule, operands[0], labels[0])
+        factors, goal = _posed(equation, operands, names, target, rule, return_sparse)
+        is_linear = rule.is_plain and rule.is_linear
+        fills = [one._nonzero_fill() if is_linear and isinstance(one, HybridTensor) else None for one in operands]
+        if any(one is not None for one in fills):
+            structure, values, fill = sum_with_fills(factors, fills, goal)
+        elif rule.is_plain:
+            structure, values = plain_product(factors, goal, rule.reduction, rule.empty)
+        else:
+            structure, values = _of_functions(factors, goal, rule, operands[0], labels[0])
+    assert structure is not None
     if isinstance(structure, Full):
         return values
 
@@ -176,17 +196,43 @@ def multiply(
     result = template._result(structure, values, rule.leaves_zeros)
     if fill is not None:
         result._fill = trimmed(fill)
-    elif rule.empty is not None and goal.target is Pattern:
+    elif rule.empty is not None and onto is None and isinstance(structure, Pattern):
         result = result._filled_with(rule.empty)
     elif template._has_fill and all(one._has_fill for one, _ in hybrids):
         result._fill = 0
     return result if onto is not None else result._following(template, own, out)
 
 
-def _values(operand: Operand, is_linear: bool) -> Tensor | None:
-    if isinstance(operand, Tensor):
-        return operand
-    return operand._values if is_linear else operand._factors("a product that is not a plain sum")
+def _small_values(operands: Sequence[Any], rule: Rule) -> list[Tensor] | None:
+    """Return the operands' values, if their product may have a shortcut."""
+    if not rule.is_plain or rule.empty is not None or tracing() or under_transform():
+        return None
+    found = []
+    for operand in operands:
+        values = rule.values_of(operand)
+        if values is None or values.numel() > MOST_VALUES or (values is not operand and operand._has_fill_tensor):
+            return None
+        found.append(values)
+    return found
+
+
+def _posed(
+    equation: str,
+    operands: Sequence[Operand],
+    names: tuple[str, ...],
+    target: AnyStructure | None,
+    rule: Rule,
+    return_sparse: bool = False,
+) -> tuple[list[Factor], Goal]:
+    """Check a product's sizes, and return it as the engine takes it."""
+    out, *labels = roles_of(equation)
+    factors = [
+        Factor(own, _structure(one, own), rule.values_of(one)) for one, own in zip(operands, labels, strict=True)
+    ]
+    shapes = [factor.structure.shape for factor in factors]
+    result_shape(equation, names, (None if target is None else target.shape, *shapes))
+    factors = [without_repeats(factor) for factor in factors]
+    return factors, Goal(out, target or _kind_of_result(factors, out, return_sparse, rule))
 
 
 def _structure(operand: Operand, labels: str) -> AnyStructure:

@@ -12,6 +12,7 @@ from pyhybrid._engine.broadcast import spread
 from pyhybrid._functions import fills
 from pyhybrid._functions.methods import TensorLike
 from pyhybrid._planning.structures import Mask
+from pyhybrid._runtime import private
 from pyhybrid._runtime.cache import version_of
 from pyhybrid._runtime.modes import tracing
 from pyhybrid._tensor import display, interop
@@ -158,7 +159,7 @@ class MaskedTensor(TensorLike[Mask]):
         """
         val = checks.storable(val, self.dtype, "val")
         if val == 0 and self._is_zeroed():
-            return self._values.clone()
+            return private.lazy_clone(self._values) if self._values.is_cpu else self._values.clone()
         mask = spread(self._structure.tensor, self.ndim)
         return torch.where(mask, self._values, self._values.new_full((), val))
 

@@ -220,6 +220,7 @@ def test_integers_stay_exact(kernels, function):
     "function",
     [
         lambda x, y: x[:, :, None] * y[:, None],
+        lambda x, y: (x.sum(-1)[:, None].expand_as(y) * y).relu_() + torch.ones(6).to(x),
         lambda x, y: x.unsqueeze(-1) * x.unsqueeze(1) + y.sum(1)[:, None, None],
         lambda x, y: (x[:, :, None] * y[:, None]).sum(-1) * x,
         lambda x, y: (x.view(-1, 2, 3) * y.unflatten(1, (2, 3))).sum(-1) / math.sqrt(x.size(-1)),

@@ -80,6 +80,13 @@ def in_place_through_a_view(x, y):
     return total
 
 
+def clamped_without_gradients(x, y):
+    total = x * y
+    with torch.no_grad():
+        total.clamp_(-0.5, 0.5)
+    return total
+
+
 def changed_before_listing(x, y):
     total = x + y
     doubled = total * 2
@@ -107,6 +114,8 @@ def changed_before_listing(x, y):
         (lambda x, y: Bilinear.quaternion()(x, y), "expand"),
         (in_place_through_a_view, "mul_ writes to a tensor"),
         (changed_before_listing, "cat"),
+        (clamped_without_gradients, "clamp_ writes to a tensor"),
+        (lambda x, y: x.bfloat16().double().detach() * y, "undoes a cast"),
     ],
 )
 def test_what_cannot_be_fused_still_works(operands, kind, function, reason):
@@ -118,13 +127,44 @@ def test_what_cannot_be_fused_still_works(operands, kind, function, reason):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_scripted_module(operands):
-    module = torch.jit.script(nn.Sequential(nn.Linear(4, 2), nn.Tanh()).double())
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("module", [nn.Linear(4, 2).double(), nn.SiLU(), nn.Softplus()])
+def test_a_scripted_module(operands, module, mode):
+    module = torch.jit.script(module)
 
     def function(x, y):
         return module(x + y)
 
-    close(product(operands, function), listed.contract("ik,kj->ij", *operands, product=function))
+    with mode():
+        close(product(operands, function), listed.contract("ik,kj->ij", *operands, product=function))
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_rows_broadcast_alike_when_they_are_not_fused(channels):
+    A, x = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0]), torch.ones(2, channels)
+    for function in (lambda a, x: a * x.flip(-1), lambda a, x: x.flip(-1) * a.abs(), lambda a, x: Rounded.apply(x) * a):
+        close(spmm(A, 1, x, product=function), [[3.0] * channels] * 2)
+
+
+@pytest.mark.parametrize("last", [lambda x: x, lambda x: x.flip(0).flip(0)])
+def test_a_product_that_writes_to_its_rows_leaves_the_score_alone(last):
+    A, x = SparseTensor([[0, 0], [0, 1]], [1.0, 5.0]), torch.tensor([1.0, 2.0])
+    out = contract("ij,j->i", A, x, score=lambda a, x: x, product=lambda a, x: last(x.add_(a)))
+    close(out, [x.softmax(0) @ (x + A.values)])
+
+
+@pytest.mark.parametrize(
+    ("values", "function", "expected"),
+    [
+        (torch.tensor([1.0, 2.0]), lambda _, x: x > 0, torch.tensor([2])),
+        (torch.tensor([2**24, 1]), torch.mul, torch.tensor([2**24 + 1])),
+        (torch.tensor([1, 2]).half(), torch.mul, torch.tensor([3]).half()),
+        (torch.tensor([0.1, 0.2]).bfloat16(), lambda _, x: x == 0.1, torch.tensor([1])),
+        (torch.tensor([1, 2], dtype=torch.uint8), lambda one, x: (one - x) > 0, torch.tensor([1])),
+    ],
+)
+def test_dtypes_are_torchs(values, function, expected):
+    torch.testing.assert_close(spmm(SparseTensor([[0, 0], [0, 1]]), 1, values, product=function), expected)
 
 
 def test_a_function_with_modules_runs_once(operands):
@@ -242,14 +282,16 @@ def test_a_graph_break_inside_the_function(operands):
 
 
 @pytest.mark.parametrize("function", [Reversed.apply, Rounded.apply])
-def test_compiled_with_an_autograd_function(operands, function):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_with_an_autograd_function(operands, function, fullgraph):
     torch.compiler.reset()
 
     def message(x, y):
         return function(x) * y
 
     a, b = (operand.build("masked") for operand in operands)
-    out = torch.compile(lambda: contract("ik,kj->ij", a, b, product=message).to_dense(), backend="aot_eager")()
+    options = {"backend": "aot_eager", "fullgraph": fullgraph}
+    out = torch.compile(lambda: contract("ik,kj->ij", a, b, product=message).to_dense(), **options)()
     leaves = [operand.values for operand in operands]
     listed.check(out, listed.contract("ik,kj->ij", *operands, product=message), leaves, order=1, retain=False)
 
@@ -258,7 +300,7 @@ def test_compiled_for_changing_sizes_and_numbers(no_listing):
     torch.compiler.reset()
 
     def step(A, x, scale):
-        return spmm(A, 1, x, product=lambda a, x: torch.relu(x * scale + a))
+        return spmm(A, 1, x, product=lambda a, x: torch.relu(x * scale + a) ** (scale * 2))
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     for size in range(5, 17):
@@ -273,6 +315,24 @@ def test_exported(operands, no_listing, tmp_path, strict, aggr):
     program = torch.export.export(module, (scale,), strict=strict)
     torch.export.save(program.run_decompositions() if strict else program, tmp_path / "message.pt2")
     close(torch.export.load(tmp_path / "message.pt2").module()(scale + 1), module(scale + 1))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, x: torch.relu(a + x),
+        lambda a, x: a[:, None] * x[..., :2],
+        lambda a, x: a.view(-1, 1) * x / x.shape[-1],
+        lambda a, x: a.unsqueeze(-1) * x.chunk(2, -1)[1],
+    ],
+)
+def test_exported_with_rearranged_rows(no_listing, function):
+    class Layer(nn.Module):
+        def forward(self, x):
+            return spmm(A, 1, x, product=function)
+
+    A, x = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0]), torch.randn(2, 4)
+    close(torch.export.export(Layer(), (x,)).module()(x + 1), Layer()(x + 1))
 
 
 def test_exported_with_a_part_that_is_not_fused(operands):

@@ -108,6 +108,17 @@ def test_a_factorisation_of_a_huge_tensor(terms):
     assert max(terms) == 500
 
 
+def test_steps_between_plain_operands_follow_the_sparse_entries():
+    size, rank = 100_000, 3
+    T = SparseTensor(torch.randint(size, (3, 300)), torch.randn(300).double(), (size,) * 3)
+    (i, j, k), U, G = T.indices, torch.randn(size, rank).double(), torch.randn(rank, rank, rank).double()
+    close(
+        contract("abc,ia,jb,kc->ijk", G, U, U, U, onto=T).values, torch.einsum("abc,ea,eb,ec->e", G, U[i], U[j], U[k])
+    )
+    terms = T.values * (U[k] @ G[0] * U[j]).sum(1)
+    close(contract("ijk,ka,ab,jb->i", T, U, G[0], U), terms.new_zeros(size).index_add(0, i, terms))
+
+
 def test_an_infinity_opposite_a_gap_between_steps():
     A, B = SparseTensor([[0, 0], [0, 1]], [torch.inf, 2.0], (1, 2)), SparseTensor([[1], [0]], [3.0], (2, 3))
     close(contract("ij,jk,k->i", A, B, torch.ones(3)), [6])
@@ -217,6 +228,17 @@ def test_sums_of_products_with_fill_values(fill, other, target):
     result = contract("ik,kj->ij", A, B, onto=onto)
     leaves = [a.values, b.values, value]
     listed.check(result.to_dense(), expected, leaves, order=1)
+
+
+@pytest.mark.parametrize("options", [{"aggr": "mean"}, {"product": torch.add}, {"score": torch.add}, {"empty": 1}])
+def test_only_a_sum_of_products_takes_a_fill_value(options):
+    with pytest.raises(InputError, match=r"with_fill\(None\).*to_masked"):
+        contract("ij,j->i", SparseTensor.from_dense(torch.eye(2)), torch.ones(2), **options)
+
+
+def test_a_score_for_each_head_is_never_taken_for_the_channels():
+    with pytest.raises(InputError, match="keepdim=True"):
+        contract("ij,j->i", SparseTensor([[0], [0]]), torch.ones(1, 2, 2), score=lambda _, x: x.sum(-1))
 
 
 def test_a_fill_value_costs_no_dense_memory():

@@ -181,9 +181,17 @@ def test_is_opaque_to_functions():
     assert seen == [True, True, False]
 
 
-def test_exchange_contents():
-    leaf, stand_in = torch.ones(2, requires_grad=True), torch.empty(0, device="meta")
+def test_a_hollow_tensor_can_become_a_real_one():
+    class Hollow(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+        __torch_dispatch__ = classmethod(lambda *_, **__: 1 / 0)
+
+    leaf = torch.ones(2, requires_grad=True)
+    stand_in = private.hollow_tensor(Hollow, leaf.dtype, leaf.device)
+    with pytest.raises(ZeroDivisionError):
+        stand_in.sum()
     private.exchange_contents(stand_in, leaf * 3)
+    stand_in.__class__ = torch.Tensor
     assert torch.autograd.grad(stand_in.sum(), leaf)[0].tolist() == [3, 3]
 
 

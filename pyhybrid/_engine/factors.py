@@ -171,7 +171,7 @@ def reduce_product(
 ) -> Tensor:
     """Reduce the product of some rows over a plan. With `counts_flags`, a sum of booleans is an integer."""
     roles, operands = [], []
-    for role, values, _ in arguments:
+    for role, values, *_ in arguments:
         if values is not None:
             roles.append(role)
             operands.append(values)

@@ -109,6 +109,7 @@ define("log10", lambda input: real("log", input) / math.log(10))
 define("rpow", lambda input, other: real("power", other, input), "__rpow__")
 define("clone", lambda input: input, "positive", "__pos__")
 define("detach", lambda input: apply("detach", input))
+define("expand_as", lambda input, other: input)
 define("zeros_like", lambda input: as_node(0))
 define("ones_like", lambda input: as_node(1))
 define("full_like", lambda input, fill_value: fill_value)
@@ -272,3 +273,5 @@ FORMULAS["rank_if_attained"] = lambda x, rank, extremum: where(attains(x, extrem
 FORMULAS["shifted_exp"] = lambda x, peak: real("exp", x - finite_or_zero(peak))
 FORMULAS["softmax"] = _softmax
 FORMULAS["log_softmax"] = _log_softmax
+FORMULAS["softmax_gradient"] = lambda upstream, out, pooled: out * (upstream - pooled)
+FORMULAS["log_softmax_gradient"] = lambda upstream, out, pooled: upstream - real("exp", out) * pooled

@@ -14,10 +14,10 @@ from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, reduce_message
 from pyhybrid._engine.graphs import AnyPlan
-from pyhybrid._engine.messages import Message
+from pyhybrid._engine.messages import Message, promoted
 from pyhybrid._engine.recording import Argument, Recording, Value
 from pyhybrid._engine.stand_ins import Lazy, Observer, Restart, Watching
-from pyhybrid._kernels.task import OUT
+from pyhybrid._kernels.task import OUT, Shape
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime import memory
@@ -67,18 +67,21 @@ def reduce_functions(
     """Reduce the functions of `arguments`. An `obstacle` is a known reason why they cannot be fused."""
     if any(argument.values is not None and argument.values.is_complex() for argument in arguments):
         obstacle = "complex values are fused only in the default product"
+    # Missing values are ones that change no dtype.
+    dtype = promoted(
+        [values.dtype for _, values, *_ in arguments if values is not None and values.dtype is not torch.bool]
+    )
+    arguments = [Argument(role, values, is_number, dtype) for role, values, is_number, _ in arguments]
     terms = _Terms(plan)
-    if obstacle is not None:
-        outcome = _on_real_rows(terms, functions, arguments, obstacle)
-    elif torch.compiler.is_dynamo_compiling():
-        outcome = _watched(Observer(plan.shapes, plan.device, terms.rows_of), functions, arguments)
+    if torch.compiler.is_dynamo_compiling():
+        outcome = _watched(Observer(plan.shapes, plan.device, terms.rows_of), functions, arguments, obstacle)
     else:
-        outcome = _lazily(terms, functions, arguments)
+        outcome = _lazily(terms, functions, arguments, obstacle)
     report = None if tracing() else _REPORT.get()
     if report is not None:
         report.append(Fusion(outcome.reason is None, outcome.reason))
     if outcome.message is not None:
-        return reduce_message(plan, outcome.message, outcome.operands, reduction)
+        return reduce_message(plan, outcome.message, outcome.operands, reduction, outcome.is_boolean)
     return terms.reduced(dict(zip(functions, outcome.operands, strict=True)), reduction)
 
 
@@ -86,7 +89,7 @@ def recorded(
     plan: AnyPlan, function: Callable[..., Tensor], arguments: Sequence[Argument]
 ) -> tuple[Message, Sequence[Tensor | float]]:
     """Return the message and operands of a function that is known to be fused."""
-    message, operands, reason = _lazily(_Terms(plan), {"function": function}, arguments)
+    message, operands, reason, _ = _lazily(_Terms(plan), {"function": function}, arguments, None)
     assert message is not None, reason
     return message, operands
 
@@ -97,21 +100,34 @@ class _Outcome(NamedTuple):
     message: Message | None
     operands: Sequence[Tensor | float]
     reason: str | None
+    #: Whether a fused product is boolean, so that its sum counts.
+    is_boolean: bool = False
 
 
-def _on_real_rows(terms: "_Terms", functions: Functions, arguments: Sequence[Argument], reason: str) -> _Outcome:
-    rows = [terms.rows_of(argument, reason) for argument in arguments]
-    return _Outcome(None, [function(*rows) for function in functions.values()], reason)
-
-
-def _watched(recording: Lazy | Observer, functions: Functions, arguments: Sequence[Argument]) -> _Outcome:
-    rows = [recording.stand_in(argument) for argument in arguments]
+def _watched(
+    recording: Lazy | Observer, functions: Functions, arguments: Sequence[Argument], obstacle: str | None
+) -> _Outcome:
+    leaves = [recording.leaf(argument) for argument in arguments]
+    # Each function gets rows of its own, since it may write to them.
+    rows = [[recording.stand_in(*pair) for pair in zip(arguments, leaves, strict=True)] for _ in functions]
+    if obstacle is not None:
+        recording.stop(obstacle)
     with Watching(recording):
-        results = [function(*rows) for function in functions.values()]
+        results = [function(*own) for function, own in zip(functions.values(), rows, strict=True)]
     values = _values_of(recording, results)
     if recording.reason is not None:
         return _Outcome(None, recording.listed(results), recording.reason)
-    return _Outcome(recording.message(values), recording.operands, None)
+    _check_score([value.shape for value in values])
+    return _Outcome(recording.message(values), recording.operands, None, values[0].dtype is torch.bool)
+
+
+def _check_score(shapes: Sequence[Shape]) -> None:
+    """Refuse a score for each head that would be aligned with the product's channels."""
+    if 0 < len(shapes[-1]) < len(shapes[0]):
+        raise InputError(
+            f"the score has rows of shape {list(shapes[-1])} and the product {list(shapes[0])}; give it as many dims, "
+            "for one score a head with .sum(-1, keepdim=True)"
+        )
 
 
 def _values_of(recording: Recording, results: Sequence[object]) -> list[Value]:
@@ -123,24 +139,22 @@ def _values_of(recording: Recording, results: Sequence[object]) -> list[Value]:
     return values
 
 
-def _lazily(terms: "_Terms", functions: Functions, arguments: Sequence[Argument]) -> _Outcome:
+def _lazily(terms: "_Terms", functions: Functions, arguments: Sequence[Argument], obstacle: str | None) -> _Outcome:
     plan = terms.plan
     recording = Lazy(plan.shapes, plan.device, terms.rows_of, functools.partial(lookup.count_terms, plan))
     try:
-        outcome = _watched(recording, functions, arguments)
+        outcome = _watched(recording, functions, arguments, obstacle)
         if outcome.message is not None and recording.is_held():
             recording.stop("the function keeps a tensor that has a row for each term")
         return outcome._replace(reason=recording.reason)
     except Restart:
-        reason = (
-            recording.reason or "the function hands its rows to an autograd function, a checkpoint or compiled code"
-        )
+        obstacle = "the function hands its rows to an autograd function or a checkpoint"
     except Exception as error:
-        if recording.reason is not None:
+        if recording.reason is not None or isinstance(error, InputError):
             raise
         # If the function is at fault, it fails again, with the real shapes in its message.
-        reason = f"the function failed on stand-ins ({type(error).__name__}: {error})"
-    return _on_real_rows(terms, functions, arguments, reason)
+        obstacle = f"the function failed on stand-ins ({type(error).__name__}: {error})"
+    return _lazily(terms, functions, arguments, obstacle)
 
 
 class _Terms:
@@ -159,11 +173,11 @@ class _Terms:
 
     def rows_of(self, argument: Argument, reason: str) -> Tensor:
         """Return an argument's row for each term."""
-        terms, (role, values, is_row_number) = self.pattern, argument
+        terms, (role, values, is_row_number, dtype) = self.pattern, argument
         if is_row_number:
             return terms.tensor[role].clone()
         if values is None:
-            return torch.ones(terms.rows, device=terms.device)
+            return torch.ones(terms.rows, dtype=dtype, device=terms.device)
         rows = Full((terms.shape[role],), terms.device)
         values = values.reshape(rows.shape + values.shape[len(self.plan.shapes[role]) :])
         # Both operands, the result and a few steps between are alive at once.
@@ -180,7 +194,9 @@ class _Terms:
                 raise InputError(
                     f"{name} returned shape {list(shape)} for {terms.rows[0]} terms; it must keep one row a term"
                 )
+        rows = [result for result in results.values() if isinstance(result, Tensor)]
+        _check_score([tuple(result.shape[1:]) for result in rows])
         plan = lookup.plan_onto(f"{self.labels}->{self.labels[OUT]}", Full(terms.shape[:1], terms.device), terms)
         message = Message("result a0" if len(results) == 1 else "result a0 a1", (1,) * len(results))
-        out = reduce_message(plan, message, list(results.values()), reduction)
+        out = reduce_message(plan, message, rows, reduction, rows[0].dtype is torch.bool)
         return out.view(self.plan.shapes[OUT] + out.shape[1:])

@@ -37,6 +37,14 @@ def plain_product(
     return structure, values
 
 
+def is_one_kernel(factors: Sequence[Factor], goal: Goal) -> bool:
+    """Tell whether a product is sure to need no arranging."""
+    if len(factors) > 2 or all(isinstance(factor.structure, Full) for factor in factors):
+        return False
+    own = _own_labels(tuple([factor.labels for factor in factors]), goal.labels)
+    return not (plain_labels(factors, goal.labels) or any(own))
+
+
 def plain_labels(factors: Sequence[Factor], out: str) -> str:
     """Return the result's labels that only plain operands have, in a product of sparse and plain ones.
 
@@ -124,15 +132,20 @@ def _cheapest_step(factors: list[Factor], out: str, wanted: list[Factor]) -> lis
         scope = labels_of([factor for factor in factors if label in factor.labels])
         step = [number for number, factor in enumerate(factors) if set(factor.labels) <= set(scope)]
         if label not in out and 1 < len(step) < len(factors):
-            terms = _terms([factors[number] for number in step] + _filters(wanted, scope))
+            terms = _terms([factors[number] for number in step]) * _share(wanted, scope)
             if terms < least:
                 best, least = step, terms
     return best
 
 
-def _filters(wanted: list[Factor], scope: str) -> list[Factor]:
-    """Return the target, if it filters a step as it is."""
-    return [factor for factor in wanted if set(factor.labels) <= set(scope)]
+def _share(wanted: list[Factor], scope: str) -> float:
+    """Estimate the share of a step's work that a sparse target can use."""
+    for labels, structure, _ in wanted:
+        sizes = [size for label, size in zip(labels, structure.shape, strict=True) if label in scope]
+        if tracing():
+            return 0.01 if len(sizes) > 1 else 1
+        return min(structure.rows[0] / max(math.prod(sizes), 1), 1)
+    return 1
 
 
 def _reader(group: list[Factor], kept: str, rest: list[Factor]) -> list[Factor]:
@@ -151,7 +164,8 @@ def _restriction(group: list[Factor], kept: str, rest: list[Factor], wanted: lis
     if len(_sparse(rest)) == 1 and _terms(wanted + _sparse(rest)) < _terms(group):
         sources = wanted + _sparse(rest)
     labels = "".join([label for label in kept if label in labels_of(sources)])
-    if not labels or not (_sparse(group) or labels == kept):
+    # Plain operands keep their matrix product, unless most of it would be wasted.
+    if not labels or not (_sparse(group) or labels == kept or _share(wanted, kept) < 0.1):
         return []
     equation = ",".join([factor.labels for factor in sources]) + "->" + labels
     return [Factor(labels, lookup.sparse_result(equation, *[factor.structure for factor in sources])[0], None)]
@@ -164,9 +178,17 @@ def _step(group: list[Factor], kept: str) -> Factor:
     if Mask in kinds or Pattern not in kinds or not dense:
         kind = Mask if Mask in kinds else Pattern if Pattern in kinds else Full
         return Factor(kept, *plain_product(group, Goal(kept, kind)))
-    # Labels that only plain operands have are computed as dense dims, and then become masked ones.
+    # Labels that only plain operands have are computed as dense dims, and then join the structure.
     sparse = "".join([label for label in kept if label not in dense])
     dense_dim = max([factor.dense_dim for factor in group])
-    mask, values, _ = multiplied([as_dense_dims(factor, dense, dense_dim) for factor in group], Goal(sparse, Mask))
-    assert isinstance(mask, Mask)
-    return Factor(sparse + dense, lookup.extended(mask, tuple(values.shape[len(sparse) : len(kept)])), values)
+    sizes = sizes_of(group)
+    is_compact = len(sparse) <= 1 or (
+        not tracing() and math.prod([sizes[label] for label in sparse]) <= 4 * _terms(_sparse(group))
+    )
+    parts = [as_dense_dims(factor, dense, dense_dim) for factor in group]
+    reached, values, _ = multiplied(parts, Goal(sparse, Mask if is_compact else Pattern))
+    assert not isinstance(reached, Full)
+    structure = lookup.extended(reached, tuple([sizes[label] for label in dense]))
+    return Factor(
+        sparse + dense, structure, values.reshape(structure.rows + values.shape[len(reached.rows) + len(dense) :])
+    )

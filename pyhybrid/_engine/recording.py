@@ -1,41 +1,26 @@
 """Watches a user's function as it runs on one row for each term, and writes down what it does as a message.
 
-This module decides what can be fused. `stand_ins` supplies the tensors that the function gets.
+`stand_ins` supplies the tensors that the function gets.
 """
 
 import numbers
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pyhybrid._engine.broadcast import common_shape
-from pyhybrid._engine.formulas import SIMPLE_EXPONENTS, SPELLINGS, Spelling
+from pyhybrid._engine.broadcast import common_shape, with_dense_dims
+from pyhybrid._engine.calls import Call, Refused, refusal_of, row_index, simple_exponent
+from pyhybrid._engine.formulas import Spelling
 from pyhybrid._engine.messages import Message, dtype_word
 from pyhybrid._kernels.task import NUMBER, SHARED, Shape
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
 
 T = TypeVar("T")
-Function = Callable[..., object]
 #: A longer function would take too long to compile.
 MOST_STEPS = 200
-
-
-class Call(NamedTuple):
-    """A call of one of torch's functions."""
-
-    function: Function
-    arguments: Sequence[object]
-    keywords: dict[str, object]
-
-    def get(self, position: int, *names: str) -> object:
-        """Return an argument, or None."""
-        given = [self.keywords[name] for name in names if name in self.keywords]
-        return [*self.arguments[position:], *given, None][0]
 
 
 class Value(NamedTuple):
@@ -57,53 +42,8 @@ class Argument(NamedTuple):
     values: Tensor | None
     #: Whether it is instead the number of each term's row.
     is_row_number: bool = False
-
-
-class Refused(NamedTuple):
-    """Why a call cannot be part of a message."""
-
-    reason: str
-
-
-def _named(*names: str) -> list[Function]:
-    return [getattr(owner, name) for name in names for owner in (torch, Tensor, torch.linalg) if hasattr(owner, name)]
-
-
-def _getters(*names: str) -> list[Function]:
-    return [getattr(Tensor, name).__get__ for name in names]
-
-
-#: What the functions that are not elementwise do.
-_KINDS: dict[Function, str] = {
-    function: kind
-    for kind, functions in {
-        "sum": _named("sum"),
-        "mean": _named("mean"),
-        "norm": _named("norm", "vector_norm"),
-        "cast": _named("to", "float", "double", "half", "bfloat16", "bool", "long", "type_as"),
-        "reshape": _named("view", "reshape"),
-        "regroup": _named("unsqueeze", "squeeze", "flatten", "unflatten"),
-        "index": _named("__getitem__") + [operator.getitem],
-        "split": _named("chunk", "split"),
-        "contiguous": _named("contiguous"),
-        "dropout": list[Function]([F.dropout]),
-        "size": _getters("shape") + _named("size", "numel", "__len__"),
-        "query": _getters("dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_sparse", "is_nested")
-        + _named(
-            "dim", "ndimension", "is_floating_point", "is_complex", "new_zeros", "new_ones", "new_full", "new_tensor"
-        ),
-    }.items()
-    for function in functions
-    if callable(function)
-}
-_MEANINGS: tuple[Spelling | str | None, ...] = (*SPELLINGS.values(), *_KINDS.values(), None)
-_PLACES = {function: place for place, function in enumerate((*SPELLINGS, *_KINDS))}
-
-
-@private.constant_when_traced
-def _place_of(function: Function) -> int:
-    """Find a function's meaning. Dynamo's own look-up in a dict misses methods such as `__rsub__`."""
-    return _PLACES.get(function, -1)
+    #: The dtype of the ones.
+    dtype: torch.dtype = torch.float32
 
 
 class Recording:
@@ -117,7 +57,8 @@ class Recording:
         self.roles: list[int] = []
         #: What stopped the recording.
         self.reason: str | None = None
-        self._has_views = False
+        #: The values whose memory another one shares.
+        self._aliased: list[str] = []
         self._follows_gradients = torch.is_grad_enabled()
 
     def value_of(self, thing: object) -> Value | None:
@@ -140,8 +81,16 @@ class Recording:
         """Note what a call wrote into its first argument, and return that."""
         raise NotImplementedError
 
-    def obstacle(self) -> Refused | None:
-        """Say why no call can be recorded at this point, if that is so."""
+    def is_rows(self, thing: object) -> bool:
+        """Tell whether a tensor is known to have a row for each term, after a stop."""
+        raise NotImplementedError
+
+    def mark(self, rows: Tensor) -> None:
+        """Note that it has."""
+        raise NotImplementedError
+
+    def is_watching(self) -> bool:
+        """Tell whether calls are recorded at this point of the function."""
         raise NotImplementedError
 
     def stop(self, reason: str) -> None:
@@ -162,19 +111,37 @@ class Recording:
         if argument.is_row_number:
             return self._step(["row", f"#{argument.role}"], (), (), torch.int64)
         if argument.values is None:
-            return self._step(["product"], (), (), torch.get_default_dtype())
+            return self._step(["product"], (), (), argument.dtype)
         shape = tuple(argument.values.shape[len(self.rows[argument.role]) :])
         return Value(self._operand(argument.values, argument.role), shape, (1,) * len(shape), argument.values.dtype)
 
     def handle(self, call: Call) -> object:
         """Record a call if it can be fused, and otherwise stop and run it."""
-        if self.reason is None and self._touches([*call.arguments, *call.keywords.values()]):
-            found = self.obstacle() or self._recorded(call)
+        if self.reason is None:
+            if not self._touches(call.given) or not (self.is_watching() or call.is_in_place):
+                return call.run()
+            found = self._recorded(call)
             if not isinstance(found, Refused):
                 return found[0]
             self.stop(f"{getattr(call.function, '__name__', 'a function')} {found.reason}")
-        arguments, keywords = self.listed((call.arguments, call.keywords)) if self.reason else call[1:]
-        return call.function(*arguments, **keywords)
+        return self._on_real_rows(call)
+
+    def _on_real_rows(self, call: Call) -> object:
+        """Run a call. Rows go on broadcasting with each other as they do when fused, and not with the axis of terms."""
+        call = Call(call.function, *self.listed((call.arguments, call.keywords)))
+        rows = [thing for thing in call.given if isinstance(thing, Tensor) and self.is_rows(thing)]
+        if not rows or not isinstance(call.meaning, Spelling):
+            return call.run()
+        tensors = [thing for thing in call.given if isinstance(thing, Tensor) and thing.ndim]
+        ndim = max([tensor.ndim for tensor in tensors if private.is_surely(tensor.shape[0] == rows[0].shape[0])])
+
+        def aligned(thing: object) -> object:
+            return with_dense_dims(thing, 1, ndim - 1) if isinstance(thing, Tensor) and self.is_rows(thing) else thing
+
+        result = call.mapped(aligned).run()
+        if isinstance(result, Tensor) and result.ndim == ndim:
+            self.mark(result)
+        return result
 
     def _touches(self, things: Sequence[object]) -> bool:
         for thing in things:
@@ -194,11 +161,13 @@ class Recording:
         return Value(str(len(self.steps) - 1), shape, kept, dtype)
 
     def _recorded(self, call: Call) -> list[object] | Refused:
-        meaning, first = _MEANINGS[_place_of(call.function)], self.value_of(call.get(0, "input"))
+        meaning, first = call.meaning, self.value_of(call.get(0, "input"))
         if len(self.steps) > MOST_STEPS:
             return Refused(f"comes after {MOST_STEPS} other operations")
         if isinstance(meaning, Spelling):
             return self._elementwise(call, meaning)
+        if meaning == "cast" and first is None:
+            return [self.attempt(call)]  # another tensor takes the dtype of the terms'
         if meaning is None or first is None:
             return Refused("is not an operation that can be fused")
         if meaning == "cast":
@@ -223,35 +192,44 @@ class Recording:
         given = [*call.arguments, *keywords.values()]
         terms = [value for value in map(self.value_of, given) if value is not None]
         ndim = max([len(value.shape) for value in terms], default=0)
-        in_place = spelling.in_place or bool(call.keywords.get("inplace"))
         target = self.value_of(call.get(0, "input"))
-        if in_place and (target is None or self._has_views or len(target.shape) < ndim):
+        if call.is_in_place and not self._is_writable(target, ndim):
             return Refused("writes to a tensor that others may see")
-        refusal = _refusal(spelling, given, [thing for thing in given if self.value_of(thing) is None], ndim)
+        refusal = refusal_of(spelling, given, [thing for thing in given if self.value_of(thing) is None], ndim)
         if refusal is not None:
             return refusal
 
         # Rows broadcast with each other, never with the axis of terms.
-        arguments = [self._with_dims(thing, ndim) for thing in call.arguments]
-        call = Call(call.function, arguments, {key: self._with_dims(x, ndim) for key, x in call.keywords.items()})
+        call = call.mapped(lambda thing: self._with_dims(thing, ndim))
         result = self.attempt(call)
         assert isinstance(result, Tensor)
+        if result.dtype is not torch.bool and not result.is_floating_point() and result.dtype.itemsize < 4:
+            return Refused(f"gives {result.dtype}, whose overflow is not imitated")
+        # torch rounds a number to the dtype of what it is compared with.
+        compared = terms[0].dtype if result.dtype is torch.bool and terms[0].dtype.is_floating_point else None
         words = [spelling.name]
         for name, thing in zip(named, given, strict=True):
-            is_simple = name == "exponent" and _is_simple_exponent(thing)
-            words.append(f"{name}=" + (f"#{thing!r}" if is_simple else self._word(thing, ndim)))
+            exponent = simple_exponent(thing) if name == "exponent" else None
+            words.append(f"{name}=" + (self._word(thing, ndim, compared) if exponent is None else f"#{exponent}"))
         kept = common_shape((1,) * ndim, *[value.kept for value in terms])
         value = self._step(words, tuple(result.shape[1:]), kept, result.dtype)
-        self._has_views = self._has_views or spelling.name == "detach"
-        return [self.overwrite(call, value) if in_place else self.publish(call, result, [value])]
+        if spelling.name in ("detach", "expand_as"):
+            self._aliased += [terms[0].word, value.word]
+        return [self.overwrite(call, value) if call.is_in_place else self.publish(call, result, [value])]
+
+    def _is_writable(self, value: Value | None, ndim: int) -> bool:
+        """Tell whether writing in place is no more than giving a tensor a new value."""
+        if value is None or value.word in self._aliased or len(value.shape) < ndim:
+            return False
+        return torch.is_grad_enabled() or not self._follows_gradients
 
     def _with_dims(self, thing: object, ndim: int) -> object:
         value = self.value_of(thing)
         if value is None or len(value.shape) == ndim:
             return thing
-        return self.handle(Call(Tensor.__getitem__, (thing, (slice(None),) + (None,) * (ndim - len(value.shape))), {}))
+        return self._with_dims(self.handle(Call(torch.unsqueeze, (thing, 1), {})), ndim)
 
-    def _word(self, thing: object, ndim: int) -> str:
+    def _word(self, thing: object, ndim: int, rounded: torch.dtype | None) -> str:
         """Return how a step refers to an argument. Numbers and captured tensors become operands."""
         value = self.value_of(thing)
         if value is not None:
@@ -265,12 +243,13 @@ class Recording:
         number: float = thing  # type: ignore[assignment]
         is_float = not isinstance(thing, numbers.Integral | torch.SymInt)
         if not tracing():
+            if rounded is not None:
+                number, is_float = torch.tensor(float(number), dtype=rounded, device="cpu").item(), True
             return self._operand(float(number) if is_float else int(number), NUMBER)
         # As a tensor, a number may change without a new graph.
         dtype = torch.float32 if self.device.type == "mps" else torch.float64
-        return self._operand(
-            torch.ones((), dtype=dtype if is_float else torch.int64, device=self.device) * number, SHARED
-        )
+        tensor = torch.ones((), dtype=dtype if is_float else torch.int64, device=self.device) * number
+        return self._operand(tensor if rounded is None else tensor.to(rounded), SHARED)
 
     def _cast(self, call: Call, value: Value) -> list[object] | Refused:
         result = self.attempt(call)
@@ -280,6 +259,12 @@ class Recording:
             return Refused("changes the device, or rounds to integers")
         if result.dtype is value.dtype and not call.keywords.get("copy"):
             return [call.arguments[0]]
+        if (
+            value.word.isdigit()
+            and self.steps[int(value.word)].startswith("clone")
+            and value.dtype.itemsize < result.itemsize
+        ):
+            return Refused("undoes a cast, whose rounding is not imitated")
         return [self.publish(call, result, [self._step(["clone", value.word], value.shape, value.kept, result.dtype)])]
 
     def _over_axis(self, call: Call, value: Value, name: str) -> list[object] | Refused:
@@ -309,7 +294,7 @@ class Recording:
         return self._step(["view", value.word, f"#{letters!r}"], shape, kept, value.dtype)
 
     def _rearranged(self, call: Call, value: Value, meaning: str) -> list[object] | Refused:
-        index = _row_index(call.arguments[1], len(value.shape)) if meaning == "index" else ()
+        index = row_index(call.arguments[1], len(value.shape)) if meaning == "index" else ()
         if index is None:
             return Refused("picks among the terms")
         count = self.count(meaning == "reshape")
@@ -320,8 +305,9 @@ class Recording:
         shape = tuple(result.shape[1:])
         is_whole = all(item is None or item is ... or item == slice(None) for item in index)
         if is_whole and [size for size in shape if size != 1] == [size for size in value.shape if size != 1]:
-            self._has_views = True
-            return [self.publish(call, result, [self._viewed(value, shape)])]
+            view = self._viewed(value, shape)
+            self._aliased += [value.word, view.word]
+            return [self.publish(call, result, [view])]
         if not value.word.startswith("a"):
             return Refused("is fused only on the function's own arguments, unless it adds or drops dims of size 1")
         return [self.publish(call, result, [self._part(value, index, shape)])]
@@ -343,51 +329,7 @@ class Recording:
         """Index and reshape the rows of an operand, before the terms read them."""
         values, role = self.operands[int(value.word[1:])], self.roles[int(value.word[1:])]
         assert isinstance(values, Tensor)
-        self._has_views = True
         part = values[(slice(None),) * len(self.rows[role]) + index]  # type: ignore[index]
-        return self.leaf(Argument(role, part.reshape(self.rows[role] + shape)))
-
-
-_NUMBERS = (numbers.Real, torch.SymInt, torch.SymFloat)
-
-
-def _is_simple_exponent(thing: object) -> bool:
-    return type(thing) in (int, float) and thing in SIMPLE_EXPONENTS
-
-
-def _is_floating(thing: object) -> bool:
-    return thing.dtype.is_floating_point if isinstance(thing, Tensor) else isinstance(thing, float | torch.SymFloat)
-
-
-def _refusal(spelling: Spelling, given: list[object], captured: list[object], ndim: int) -> Refused | None:
-    """Check an elementwise call's arguments, of which the terms' rows have `ndim` dims."""
-    for thing in captured:
-        if not isinstance(thing, Tensor):
-            if not (thing is None or isinstance(thing, (str, *_NUMBERS))):
-                return Refused(f"got a {type(thing).__name__}")
-        elif thing.is_complex() or thing.layout is not torch.strided:
-            return Refused("got a complex or sparse tensor")
-        elif thing.ndim > ndim + 1 or (thing.ndim > ndim and not private.is_surely(thing.shape[0] == 1)):
-            return Refused("got a tensor that has the axis of terms, and is none of the function's arguments")
-    name, tensors = spelling.name, [thing for thing in given if isinstance(thing, Tensor)]
-    if name in ("maximum", "minimum") and len(tensors) < 2:
-        return Refused("is fused only between two tensors")
-    if spelling.is_bitwise and any(thing.dtype is not torch.bool for thing in tensors):
-        return Refused("is fused only on booleans")
-    if name == "prelu" and (ndim > 1 and tensors[-1].numel() > 1 or not ndim):  # noqa: RUF021
-        return Refused("is fused only with its weights along the last axis")
-    if name in ("pow", "rpow") and not any(map(_is_floating, given)):
-        return None if name == "pow" and _is_simple_exponent(given[1]) else Refused("is not fused on integers")
-    if name in ("masked_fill", "full_like", "hardtanh", "threshold") and not _is_floating(given[0]):
-        return Refused("rounds to integers") if any(map(_is_floating, given)) else None
-    return None
-
-
-def _row_index(key: object, ndim: int) -> tuple[object, ...] | None:
-    """Return the index for one row of `ndim` dims, unless a key picks among the terms or holds tensors."""
-    items = key if isinstance(key, tuple) else (key,)
-    if not items or not all(item is None or item is ... or type(item) in (int, slice) for item in items):
-        return None
-    if items[0] is ...:
-        return items if len([item for item in items[1:] if item is not None]) <= ndim else None
-    return items[1:] if items[0] == slice(None) else None
+        leaf = self.leaf(Argument(role, part.reshape(self.rows[role] + shape)))
+        self._aliased += [value.word, leaf.word]
+        return leaf

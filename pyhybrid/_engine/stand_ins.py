@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from pyhybrid._engine.recording import Argument, Call, Function, Recording, Refused, Value
+from pyhybrid._engine.calls import Call, Function
+from pyhybrid._engine.recording import Argument, Recording, Value
 from pyhybrid._kernels.task import Shape
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
@@ -40,10 +42,10 @@ class Observer(Recording):
         self._tensors: list[Tensor] = []
         self._values: list[Value] = []
 
-    def stand_in(self, argument: Argument) -> Tensor:
-        """Return what the function gets for an argument."""
+    def stand_in(self, argument: Argument, value: Value) -> Tensor:
+        """Return what a function gets for an argument."""
         self._tensors.append(self._lister(argument, ""))
-        self._values.append(self.leaf(argument))
+        self._values.append(value)
         return self._tensors[-1]
 
     def value_of(self, thing: object) -> Value | None:
@@ -57,7 +59,7 @@ class Observer(Recording):
         return self._tensors[0].shape[0]
 
     def attempt(self, call: Call, count: int | None = None) -> object:
-        return call.function(*call.arguments, **call.keywords)
+        return call.run()
 
     def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
         self._tensors += list(result) if isinstance(result, list | tuple) else [result]  # type: ignore[list-item]
@@ -67,13 +69,30 @@ class Observer(Recording):
     def overwrite(self, call: Call, value: Value) -> object:
         return self.publish(call, call.get(0, "input"), [value])
 
-    def obstacle(self) -> Refused | None:
-        # This is all that shows of an autograd function, whose own backward must be used.
-        return Refused("runs without gradients") if self._follows_gradients and not torch.is_grad_enabled() else None
+    def is_rows(self, thing: object) -> bool:
+        return self.value_of(thing) is not None
+
+    def mark(self, rows: Tensor) -> None:
+        self._tensors.append(rows)
+        self._values.append(self._values[0])
+
+    def is_watching(self) -> bool:
+        # This is all that shows of an autograd function, which must keep its own backward. Its result stops the fusion.
+        return torch.is_grad_enabled() or not self._follows_gradients
 
 
 class Restart(BaseException):
     """The stand-ins cannot become real where they are, so the function must run again on real rows."""
+
+
+class _StandIn(Tensor):
+    """A tensor without values. Code that computes with one behind the mode's back, as TorchScript does, fails."""
+
+    __torch_function__ = private.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: object, **__: object) -> object:
+        raise RuntimeError("the rows of the terms were used where torch does not show it")
 
 
 class _Slot:
@@ -84,7 +103,7 @@ class _Slot:
         self.value = value
         #: A tensor like it without rows, on which torch itself works out dtypes and shapes.
         self.example = example
-        self.real: Tensor | None = None
+        self.real = example
 
     def become(self, real: Tensor) -> None:
         """Turn the stand-in itself into the real rows, so that they reach whatever code holds it."""
@@ -92,6 +111,7 @@ class _Slot:
         # A tracer follows a tensor by its Python object, so there the mode substitutes the real one in each call.
         if stand_in is not None and stand_in is not real and not tracing():
             private.exchange_contents(stand_in, real)
+            stand_in.__class__ = Tensor
             real = stand_in
         self.real = real
 
@@ -105,10 +125,7 @@ class _Done(NamedTuple):
 
 
 class Lazy(Recording):
-    """Outside Dynamo, the function gets empty tensors, which become real at the first call that cannot be fused.
-
-    They are on the meta device, so that nothing computed from one behind the mode's back passes for data.
-    """
+    """Outside Dynamo, the function gets stand-ins, which become real at the first call that cannot be fused."""
 
     def __init__(self, rows: Sequence[Shape], device: torch.device, lister: Lister, counter: Callable[[], int]) -> None:
         super().__init__(rows, device)
@@ -118,11 +135,12 @@ class Lazy(Recording):
         self._slots: dict[int, _Slot] = {}
         self._arguments: list[tuple[Argument, _Slot]] = []
         self._done: list[_Done] = []
+        self._rows = WeakIdKeyDictionary()
         self._setting = private.autograd_setting()
 
-    def stand_in(self, argument: Argument) -> Tensor:
-        """Return what the function gets for an argument."""
-        stand_in, slot = self._new(self.leaf(argument))
+    def stand_in(self, argument: Argument, value: Value) -> Tensor:
+        """Return what a function gets for an argument."""
+        stand_in, slot = self._new(value)
         self._arguments.append((argument, slot))
         return stand_in
 
@@ -131,7 +149,7 @@ class Lazy(Recording):
         return any(slot.stand_in() is not None for slot in self._slots.values())
 
     def _new(self, value: Value, example: Tensor | None = None) -> tuple[Tensor, _Slot]:
-        stand_in = torch.empty(0, dtype=value.dtype, device="meta")
+        stand_in = private.hollow_tensor(_StandIn, value.dtype, self.device)
         if example is None:
             example = torch.empty((0, *value.shape), dtype=value.dtype, device=self.device)
         slot = self._slots[id(stand_in)] = _Slot(stand_in, value, example)
@@ -142,11 +160,7 @@ class Lazy(Recording):
         return slot if slot is not None and slot.stand_in() is thing else None
 
     def value_of(self, thing: object) -> Value | None:
-        if not isinstance(thing, Tensor):
-            return None
         slot = self._slot_of(thing)
-        if slot is None and thing.is_meta and self.device.type != "meta":
-            raise Restart
         return None if slot is None else slot.value
 
     def count(self, is_asked: bool) -> int:
@@ -156,9 +170,16 @@ class Lazy(Recording):
             self._count = self._counter()
         return self._count
 
-    def obstacle(self) -> None:
+    def is_rows(self, thing: object) -> bool:
+        return thing in self._rows
+
+    def mark(self, rows: Tensor) -> None:
+        self._rows[rows] = None
+
+    def is_watching(self) -> bool:
         if private.autograd_setting() != self._setting:
             raise Restart
+        return True
 
     def attempt(self, call: Call, count: int | None = None) -> object:
         def example(thing: object) -> object:
@@ -169,8 +190,7 @@ class Lazy(Recording):
                 return torch.empty((count, *slot.value.shape), dtype=slot.value.dtype, device="meta")
             return slot.example
 
-        arguments, keywords = _mapped(call, example)
-        return call.function(*arguments, **keywords)
+        return call.mapped(example).run()
 
     def publish(self, call: Call, result: object, values: Sequence[Value]) -> object:
         example = result if isinstance(result, Tensor) and not (result.is_meta or result.requires_grad) else None
@@ -189,7 +209,7 @@ class Lazy(Recording):
             is_buffer = isinstance(thing, Tensor) and not thing.requires_grad
             return self._slot_of(thing) or (thing.clone() if is_buffer else thing)  # type: ignore[attr-defined]
 
-        self._done.append(_Done(Call(call.function, *_mapped(call, kept)), results, torch.is_grad_enabled()))
+        self._done.append(_Done(call.mapped(kept), results, torch.is_grad_enabled()))
 
     def stop(self, reason: str) -> None:
         super().stop(reason)
@@ -197,13 +217,14 @@ class Lazy(Recording):
             for argument, slot in self._arguments:
                 slot.become(self._lister(argument, reason))
         for call, slots, with_gradients in self._done:
-            arguments, keywords = _mapped(call, lambda thing: thing.real if isinstance(thing, _Slot) else thing)
             with torch.set_grad_enabled(with_gradients):
-                result = call.function(*arguments, **keywords)
+                result = call.mapped(lambda thing: thing.real if isinstance(thing, _Slot) else thing).run()
             for slot, real in zip(slots, result if isinstance(result, tuple) else [result], strict=False):
                 assert isinstance(real, Tensor)
                 # A call that changes nothing may return its argument, which is another stand-in.
                 slot.become(real.view_as(real) if self._slot_of(real) else real)
+        for slot in self._slots.values():
+            self.mark(slot.real)
         self._arguments.clear()
         self._done.clear()
         if not tracing():
@@ -213,7 +234,3 @@ class Lazy(Recording):
         if not self._slots:
             return things
         return private.pytree.tree_map(lambda thing: slot.real if (slot := self._slot_of(thing)) else thing, things)
-
-
-def _mapped(call: Call, function: Callable[[object], object]) -> tuple[list[object], dict[str, object]]:
-    return [function(thing) for thing in call.arguments], {key: function(x) for key, x in call.keywords.items()}

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import aggregate, is_integral, reduce_message
-from pyhybrid._engine.messages import applying
+from pyhybrid._engine.aggregate import is_integral
 from pyhybrid._engine.reductions import root_of
+from pyhybrid._engine.softmax import softmax_over
 from pyhybrid._functions import fills
 from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
-from pyhybrid._kernels.task import OUT, accumulator
+from pyhybrid._kernels.task import accumulator
 from pyhybrid._planning.equations import letters, without
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
@@ -160,7 +160,4 @@ def _fused_softmax(x: HybridTensor[Any], dims: Dims, log: bool) -> HybridTensor[
     groups = lookup.groups_of(f"{entry}->{group}", structure)
     pool = lookup.plan_onto(f"{entry}->{group}", groups, structure)
     repeat = lookup.plan_onto(f"{group}->{entry}", structure, groups)
-    peak = aggregate(pool, values.detach(), "max")
-    total = reduce_message(pool, applying("shifted_exp", (1, OUT)), (values, peak))
-    message = applying("log_softmax" if log else "softmax", (OUT, 1, 1))
-    return x._like(structure, reduce_message(repeat, message, (values, peak, total)))
+    return x._like(structure, softmax_over(pool, repeat, values, log))

@@ -23,6 +23,8 @@ builtins = torch._C._VariableFunctions
 assert_async = torch._assert_async
 #: Tells a tracer that a condition on sizes holds.
 assume = torch._check
+#: As a subclass's `__torch_function__`, this leaves every call to torch.
+no_torch_function = torch._C._disabled_torch_function_impl
 has_storage = torch._C._has_storage
 #: Whether a function of `torch.func` is running.
 transforms_active = torch._C._are_functorch_transforms_active
@@ -62,6 +64,11 @@ def autograd_setting() -> tuple[object, ...]:
 def is_opaque_to_functions(tensor: Tensor) -> bool:
     """Tell whether an autograd function cannot unwrap a tensor: one of `is_grads_batched` or of `functionalize`."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._is_functional_tensor(tensor)
+
+
+def hollow_tensor(kind: type[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an instance of a subclass without memory, whose `__torch_dispatch__` gets every operator."""
+    return Tensor._make_wrapper_subclass(kind, (0,), dtype=dtype, device=device)
 
 
 def exchange_contents(first: Tensor, second: Tensor) -> None:

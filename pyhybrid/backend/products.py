@@ -85,7 +85,9 @@ def spspmm(
     onto = A._like(target, None)._following(A, roles_of(equation)[1], roles_of(equation)[0])
     if listed is None:
         return multiply(equation, (A, B), names, onto, rule)
-    plan, arguments = lookup.plan_of(listed), [Argument(1, A._factors()), Argument(2, B._factors())]
+    for operand in (A, B):
+        operand._factors("a product over given terms")
+    plan, arguments = lookup.plan_of(listed), [Argument(1, rule.values_of(A)), Argument(2, rule.values_of(B))]
     if rule.is_plain:
         return onto._result(target, reduce_product(plan, arguments, rule.reduction, counts_flags=True))
     weights = product._weights_for(A) if isinstance(product, Bilinear) else None
@@ -121,7 +123,8 @@ def spspmpnn(
         plan = lookup.plan_onto(equation, *structures)
     else:
         plan = lookup.plan_of(terms.listing(acd, "acd", *structures))
-    arguments = [Argument(1, A._factors()), Argument(2, B._factors()), Argument(OUT, C._factors())]
+    rule = Rule(reduction, message_func)
+    arguments = [Argument(1, rule.values_of(A)), Argument(2, rule.values_of(B)), Argument(OUT, C._factors())]
     arguments.append(Argument(OUT, None, is_row_number=True))
     return C._result(C._structure, reduce_functions(plan, {"message_func": message_func}, arguments, reduction))
 

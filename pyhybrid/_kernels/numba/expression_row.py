@@ -94,6 +94,7 @@ class ExpressionRow:
     def _narrow_sweep(self, row: Row, place: _Place) -> None:
         totals = [_Total(self, row, number, place) for number in self.narrow_results]
         with row.terms() as term:
+            self._prefetch_coming(term, place)
             scope = _Heads(self, term, place)
             for node, kept in self.kept.items():
                 kept.store(term.slot * (self.lanes * self.parts(node.kind)), scope.value(node))
@@ -140,6 +141,18 @@ class ExpressionRow:
             if isinstance(source, Buffer) and leg.axis == axis and leg.role not in (self.task.role, SHARED):
                 parts = 1 + leg.dtype.is_complex
                 source.prefetch((self.index(leg, term.rows[leg.role], place) + width) * parts, width * parts)
+
+    def _prefetch_coming(self, term: Term, place: _Place) -> None:
+        """Fetch these heads of a later term's rows. A term takes too long for the processor to run ahead by itself."""
+        for number, source in self.operands.items():
+            leg = self.task.operands[number]
+            if isinstance(source, Buffer) and leg.role in term.coming and self.extents[leg.axis].is_small:
+                parts, width = (
+                    1 + leg.dtype.is_complex,
+                    self.extents[leg.axis].known * (place.length if leg.per_head else 1),
+                )
+                start = self.index(leg, term.coming[leg.role], place._replace(channel=self.code.integer(0)))
+                source.prefetch(start * parts, width * parts)
 
     def runs(self, width: int) -> Iterator[tuple[int, int]]:
         """Cut a block of channels into registers, and yield the start and length of each."""

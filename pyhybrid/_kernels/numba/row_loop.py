@@ -19,6 +19,7 @@ from pyhybrid._kernels.walk import Form
 
 #: The most terms that are reduced in one go. Longer rows are cut into pieces.
 PIECE = 512
+_LOOK_AHEAD = 4
 
 
 class Items(enum.Enum):
@@ -38,6 +39,8 @@ class Term(NamedTuple):
     slot: Lanes
     #: The row that it names in each role.
     rows: dict[int, Lanes]
+    #: Those of a term a little further on, for the roles whose rows come in no order.
+    coming: dict[int, Lanes]
 
 
 class Row(NamedTuple):
@@ -71,6 +74,7 @@ class RowLoop:
         self.claimed, self.done = code.next_word(), code.next_word()
         self.parts = code.next_integer()
         self.count = code.next_integer()
+        self.last_term = code.next_integer() - 1
         self.span = code.integer(1)
         self.outer: list[_Axis] = []
         self.inner: list[_Axis] = []
@@ -146,7 +150,11 @@ class RowLoop:
             def terms() -> Iterator[Term]:
                 with code.loop(first, stop) as term:
                     rows = {other: _entry(lists[other], term) for other in self.read}
-                    yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows})
+                    coming = {}
+                    for other in self.read if self.form.axes is None else ():
+                        if (column := self.columns[other]) is not None:
+                            coming[other] = column.load((term + _LOOK_AHEAD).at_most(self.last_term))
+                    yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows}, coming)
 
             body(Row(item if in_pieces else row, first.equals(stop) & int(not in_pieces), terms))
 

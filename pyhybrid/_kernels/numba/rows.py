@@ -93,7 +93,7 @@ def _launch(
             out.zero_()
     kernel = _kernel(task, walk.form, items)
 
-    words = array("q", (0, 0, parts_for(kernel.cost * (count + terms), 8), count))
+    words = array("q", (0, 0, parts_for(kernel.cost * (count + terms), 8), count, walk.terms))
     lists = [listing, walk.pointers]
     for role in kernel.roles:
         lists.append(walk.columns[role])

@@ -203,11 +203,20 @@ def sums(vectors: list[Lanes]) -> Lanes:
     """
     count, length = len(vectors), vectors[0].count
     assert length is not None
-    for _ in range(length.bit_length() - 1):
+
+    def added(evens: list[int], distance: int) -> list[Lanes]:
+        pairs = zip(vectors[::2], vectors[1::2] + vectors[-1:], strict=False)
+        return [a.pick(evens, b) + a.pick([lane + distance for lane in evens], b) for a, b in pairs]
+
+    # Shuffles are cheapest within 128 bits. So lanes are added within such groups first, and then whole groups.
+    group = min(length, 4 if vectors[0].element == FLOAT else 2)
+    for _ in range(group.bit_length() - 1):
+        starts = [start + side for start in range(0, length, group) for side in (0, length)]
+        vectors = added([start + lane for start in starts for lane in range(0, group, 2)], 1)
+    for _ in range((length // group).bit_length() - 1):
         if len(vectors) == 1:
             length //= 2
-        pairs = zip(vectors[::2], vectors[1::2] + vectors[-1:], strict=False)
-        vectors = [a.pick(range(0, 2 * length, 2), b) + a.pick(range(1, 2 * length, 2), b) for a, b in pairs]
+        vectors = added([start + lane for start in range(0, 2 * length, 2 * group) for lane in range(group)], group)
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2] + vectors[-1:], strict=False)
         length *= 2
