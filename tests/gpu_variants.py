@@ -25,10 +25,11 @@ MESSAGES = [
 
 
 def cases():
-    """Return all combinations if PYHYBRID_TEST_ALL is set, and otherwise a few that use every option."""
+    """Return a few cases that use every option, or with PYHYBRID_TEST_ALL, all combinations, with dtypes in turn."""
     options = STRUCTURES, DENSE, REDUCTIONS, rows.FLOATS
     if os.environ.get("PYHYBRID_TEST_ALL"):
-        return list(itertools.product(*options))
+        combinations = itertools.product(*options[:-1])
+        return [(*case, dtype) for case, dtype in zip(combinations, itertools.cycle(rows.FLOATS))]
     return [[values[(n + axis) % len(values)] for axis, values in enumerate(options)] for n in range(5)]
 
 

@@ -154,7 +154,7 @@ def test_bad_operands():
     A = SparseTensor([[0], [0]], torch.ones(1, 4), (2, 3))
     with pytest.raises(InputError, match=r"dense shapes \[4\] and \[5\] do not broadcast"):
         contract("ij,j->i", A, torch.ones(3, 5))
-    with pytest.raises(InputError, match="b must be a SparseTensor, a MaskedTensor or a Tensor, got a list"):
+    with pytest.raises(InputError, match="operand 2 must be a SparseTensor, a MaskedTensor or a Tensor, got a list"):
         contract("ij,j->i", A, [1, 2, 3])
     with pytest.raises(InputError, match="aggr is 'median'"):
         contract("ij,j->i", A, torch.ones(3), aggr="median")

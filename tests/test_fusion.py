@@ -111,7 +111,7 @@ def changed_before_listing(x, y):
         (lambda x, y: Reversed.apply(x) * y.cumsum(1), "autograd function"),
         (lambda x, y: y.cumsum(1) * Rounded.apply(x), "cumsum"),
         (lambda x, y: checkpoint(lambda z: z.cumsum(1).sin(), x * y, use_reentrant=False), "checkpoint"),
-        (lambda x, y: Bilinear.quaternion()(x, y), "expand"),
+        (lambda x, y: Bilinear.quaternion()(x, y), "not an operation"),
         (in_place_through_a_view, "mul_ writes to a tensor"),
         (changed_before_listing, "cat"),
         (clamped_without_gradients, "clamp_ writes to a tensor"),

@@ -11,7 +11,6 @@ import torch
 import pyhybrid
 from pyhybrid._kernels import threads
 from pyhybrid._kernels.numba import picking, sorting
-from pyhybrid._kernels.numba.launch import Launch
 from tests.processes import ROOT, run
 
 pytestmark = pytest.mark.cpu_only
@@ -31,7 +30,7 @@ def test_a_damaged_compile_cache_is_rebuilt(tmp_path):
     from pyhybrid._kernels.numba.picking import _take
 
     def hits():
-        return compile_loop(_take.loop, None, (torch.int64,) * 3).cache_hits
+        return compile_loop(_take.loop, (torch.int64,) * 3).cache_hits
 
     assert (hits(), hits()) == (0, 1)
     for pattern, damage in [
@@ -151,7 +150,7 @@ def with_storage_of(nbytes):
 )
 def test_a_launch_refuses_what_it_cannot_read(make, flaw):
     with pytest.raises(RuntimeError, match=flaw):
-        Launch(picking._take, 1, (make(), torch.arange(4), torch.empty(4, dtype=torch.int64)))
+        picking._take(1, make(), torch.arange(4), torch.empty(4, dtype=torch.int64))
 
 
 def test_the_index_kernels_take_strided_tensors():

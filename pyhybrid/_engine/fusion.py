@@ -21,7 +21,7 @@ from pyhybrid._kernels.task import OUT, Shape
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.modes import tracing
+from pyhybrid._runtime.modes import tracing, untraced
 from pyhybrid.checks import InputError
 
 #: The product and perhaps a score, by the names that the user knows them by.
@@ -140,6 +140,8 @@ def _values_of(recording: Recording, results: Sequence[object]) -> list[Value]:
 
 
 def _lazily(terms: "_Terms", functions: Functions, arguments: Sequence[Argument], obstacle: str | None) -> _Outcome:
+    if torch.compiler.is_dynamo_compiling():  # after a graph break in the function
+        return untraced(_lazily, terms, functions, arguments, obstacle)
     plan = terms.plan
     recording = Lazy(plan.shapes, plan.device, terms.rows_of, functools.partial(lookup.count_terms, plan))
     try:

@@ -118,7 +118,7 @@ def row(role: int) -> Node:
 
 def size(axis: int) -> Node:
     """Return the number of channels on an axis."""
-    return intern("size", (), Kind.INTEGER, NARROW, axis)
+    return as_node(1) if axis == NARROW else intern("size", (), Kind.INTEGER, NARROW, axis)
 
 
 def as_node(value: Value) -> Node:
