@@ -63,7 +63,7 @@ def innermost(values: torch.Tensor) -> torch.Tensor:
 
 def starts_with(shape: Sequence[int], rows: tuple[int, ...]) -> bool:
     """Tell whether a shape starts with some sizes. Those that a tracer cannot know are checked when the graph runs."""
-    if not tracing() or len(shape) < len(rows):
+    if not tracing() or torch.jit.is_tracing() or len(shape) < len(rows):
         return tuple(shape[: len(rows)]) == rows
     for size, wanted in zip(shape, rows, strict=False):
         if private.is_surely(size != wanted):
