@@ -119,6 +119,20 @@ def test_steps_between_plain_operands_follow_the_sparse_entries():
     close(contract("ijk,ka,ab,jb->i", T, U, G[0], U), terms.new_zeros(size).index_add(0, i, terms))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_after_a_product_with_a_vector_stays_sparse(compiled):
+    size = 200_000
+    rows = torch.arange(size)
+    T = SparseTensor(rows.expand(3, size), torch.randn(size).double())
+    A, x = SparseTensor(rows.expand(2, size), torch.randn(size).double()), torch.randn(size).double()
+
+    def product(x):
+        return contract("ikl,lj,j,km,im->i", T, A, x, A, A)
+
+    torch.compiler.reset()
+    close((torch.compile(product, backend="aot_eager") if compiled else product)(x), T.values * A.values**3 * x)
+
+
 def test_an_infinity_opposite_a_gap_between_steps():
     A, B = SparseTensor([[0, 0], [0, 1]], [torch.inf, 2.0], (1, 2)), SparseTensor([[1], [0]], [3.0], (2, 3))
     close(contract("ij,jk,k->i", A, B, torch.ones(3)), [6])

@@ -279,7 +279,7 @@ T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
         (lambda: T * T.to_masked(), InputError, "to_masked"),
         (lambda: T * torch.ones(3), InputError, "do not broadcast"),
         (lambda: T @ torch.ones(3, 2), InputError, "spmm"),
-        (lambda: spmm(T.with_fill(1), 1, torch.ones(2), "max"), InputError, "fill value of 0 or None"),
+        (lambda: spmm(T.with_fill(1), 1, torch.ones(2), "max"), InputError, "only a sum of products"),
         (lambda: F.dropout(T.with_fill(1)), InputError, "fill value of 0 or None"),
         (lambda: T.with_fill(torch.ones(3)), InputError, "must broadcast"),
         (lambda: T.long().with_fill(0.5), InputError, "cannot hold"),

@@ -171,8 +171,26 @@ def _restriction(group: list[Factor], kept: str, rest: list[Factor], wanted: lis
     return [Factor(labels, lookup.sparse_result(equation, *[factor.structure for factor in sources])[0], None)]
 
 
+def _is_compact(group: list[Factor], labels: str) -> bool:
+    """Tell whether a mask over some labels of the sparse operands would be little larger than their entries."""
+    if len(labels) <= 1:
+        return True
+    return not tracing() and math.prod([sizes_of(group)[label] for label in labels]) <= 4 * _terms(_sparse(group))
+
+
+def _listed(factor: Factor) -> Factor:
+    """Make a masked operand sparse, so that a step's result can be."""
+    if not isinstance(factor.structure, Mask):
+        return factor
+    pattern = lookup.valid_entries(factor.structure)
+    values = None if factor.values is None else multiplied([factor], Goal(factor.labels, pattern)).values
+    return Factor(factor.labels, pattern, values)
+
+
 def _step(group: list[Factor], kept: str) -> Factor:
     """Return a step's result. It has just the entries that a term reaches, so gaps stay gaps in the next step."""
+    if not _is_compact(group, "".join([label for label in kept if label in labels_of(_sparse(group))])):
+        group = [_listed(factor) for factor in group]
     kinds = [type(factor.structure) for factor in group]
     dense = plain_labels(group, kept)
     if Mask in kinds or Pattern not in kinds or not dense:
@@ -182,11 +200,8 @@ def _step(group: list[Factor], kept: str) -> Factor:
     sparse = "".join([label for label in kept if label not in dense])
     dense_dim = max([factor.dense_dim for factor in group])
     sizes = sizes_of(group)
-    is_compact = len(sparse) <= 1 or (
-        not tracing() and math.prod([sizes[label] for label in sparse]) <= 4 * _terms(_sparse(group))
-    )
     parts = [as_dense_dims(factor, dense, dense_dim) for factor in group]
-    reached, values, _ = multiplied(parts, Goal(sparse, Mask if is_compact else Pattern))
+    reached, values, _ = multiplied(parts, Goal(sparse, Mask if _is_compact(group, sparse) else Pattern))
     assert not isinstance(reached, Full)
     structure = lookup.extended(reached, tuple([sizes[label] for label in dense]))
     return Factor(
