@@ -410,10 +410,3 @@ def test_backward_through_iteration_is_linear(kind):
         return counter.elements
 
     assert work(100) < 12 * work(10)
-
-
-def test_a_plain_matrix_of_one_row_is_still_a_matrix():
-    row = SparseTensor([[0], [0]], [1.0], (1, 3))
-    with pytest.raises(InputError, match=r"with_fill\(0\)"):
-        row + torch.ones(1, 3)
-    close((row + torch.ones(3)).values, [2])

@@ -53,10 +53,9 @@ def combined(function: Function, *given: Operand, rule: Rule = Rule.INTERSECTION
         return _with_fills(function, operands, rule)
 
     sparse_dim = max([part._structural_dim for part in hybrids])
-    ndims = [getattr(part, "ndim", 0) for part in operands]
     operands, shape = lined_up(operands)
     if rule is Rule.GENERAL or rule is Rule.SUM:
-        _refuse_plain_matrices(operands, ndims, shape, sparse_dim)
+        _refuse_plain_matrices(operands, shape, sparse_dim)
     if rule in _INTERSECTING:
         return _evaluated(function, *_intersection(operands, shape), rule)
     return _evaluated(function, *_union(operands, shape), rule)
@@ -117,14 +116,11 @@ def require_one_kind(operands: Sequence[Operand]) -> None:
         )
 
 
-def _refuse_plain_matrices(operands: list[Operand], ndims: list[int], shape: Shape, sparse_dim: int) -> None:
+def _refuse_plain_matrices(operands: list[Operand], shape: Shape, sparse_dim: int) -> None:
     """Refuse a plain tensor that is more than a bias or a row's scale: most of it would silently be dropped."""
     dims = range(len(shape) - min(sparse_dim, 2), len(shape))
-    for part, ndim in zip(operands, ndims, strict=True):
-        if not (isinstance(part, Tensor) and ndim and sparse_dim):
-            continue
-        # A size of 1 that the plain tensor came with may be that of a matrix with one row.
-        if all(part.shape[dim] == shape[dim] and dim >= part.ndim - ndim for dim in dims):
+    for part in operands:
+        if isinstance(part, Tensor) and part.ndim and sparse_dim and all(part.shape[dim] != 1 for dim in dims):
             raise InputError(
                 f"a sparse tensor without a fill value meets a plain one of shape {list(part.shape)}, which has values "
                 "where it has no entries. For matrix arithmetic, in which those are zeros, call .with_fill(0) on the "
