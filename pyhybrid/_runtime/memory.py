@@ -13,7 +13,7 @@ import torch
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
 
-TOO_DENSE = "keep it sparse: contract and the reduction methods take return_sparse=True"
+TOO_DENSE = "keep it sparse: contract takes onto=, and for sparse tensors it and the reductions take return_sparse=True"
 
 # Below this, looking up the limit would cost more than it could save.
 _ALWAYS_FITS = 1 << 27

@@ -25,6 +25,8 @@ _TILE = 512
 _WIDEST = 128
 # Each block of channels repeats the sums over channels, so these tasks take wider ones.
 _WIDEST_WITH_SUMS = 1024
+# A sum in a fixed order is unrolled. Over 1,024 channels at once, it would take minutes to compile.
+_WIDEST_ORDERED_SUM = 32
 _TYPES = {torch.bool: "tl.int1", torch.int64: "tl.int64", torch.float32: "tl.float32", torch.float64: "tl.float64"}
 
 
@@ -209,9 +211,14 @@ class Source:
         """Tell whether a tile holds all channels of an axis."""
         return self.task.channels[axis] <= self.tiling.widths[axis]
 
-    def channels(self, axis: int, start: str) -> str:
+    def summed_width(self, axis: int) -> int:
+        """Return how many channels a sum over an axis takes at once."""
+        width = self.tiling.widths[axis]
+        return min(width, _WIDEST_ORDERED_SUM) if compares_terms(self.task) else width
+
+    def channels(self, axis: int, start: str, width: int | None = None) -> str:
         """Return the variable of a block's channel numbers."""
-        return self.named(f"{start} + tl.arange(0, {self.tiling.widths[axis]})[None, :]")
+        return self.named(f"{start} + tl.arange(0, {width or self.tiling.widths[axis]})[None, :]")
 
     def place(self, leg: Leg, row: str, channel: str, live: str, component: int = 0) -> tuple[str, str]:
         """Return the expressions for a tile's offsets in a tensor, and for its mask."""
@@ -312,7 +319,9 @@ class _Tile(Scope[str]):
         self.channels = channels
 
     def is_given(self, node: Node) -> bool:
-        return not node.arguments or (node.operation == "sum" and not self.source.is_one_block(int(node.datum)))
+        if node.operation == "sum":
+            return self.task.channels[int(node.datum)] > self.source.summed_width(int(node.datum))
+        return not node.arguments
 
     def is_invariant(self, node: Node) -> bool:
         """Tell whether a node is a leaf that is the same for all terms of a row."""
@@ -352,7 +361,7 @@ class _Tile(Scope[str]):
         return self.source.named(f"tl.where(exists & ({self.channels[axis]} < channels{axis}), {tile}, 0)")
 
     def _across(self, tile: str, axis: int) -> str:
-        source, width = self.source, self.source.tiling.widths[axis]
+        source, width = self.source, self.source.summed_width(axis)
         if not compares_terms(self.task):
             return source.named(f"tl.sum({tile}, 1, keep_dims=True)")
         # The order of a longer sum depends on how the compiler lays the tile out.
@@ -363,11 +372,12 @@ class _Tile(Scope[str]):
 
     def _sum_of_blocks(self, node: Node) -> str:
         source, (summand,), axis = self.source, node.arguments, int(node.datum)
-        width = source.tiling.widths[axis]
+        width = source.summed_width(axis)
         narrow = {one: self.value(one) for one in ordered([summand], lambda one: one.axis == NARROW) if not one.axis}
         total = source.named(source.filled(0, self.task.dtype_of(node.kind), source.tiling.rows, width))
         with source.loop(f"channels{axis}", width) as start:
-            block = _Tile(source, [*self.channels[:axis], source.channels(axis, start), *self.channels[axis + 1 :]])
+            channels = source.channels(axis, start, width)
+            block = _Tile(source, [*self.channels[:axis], channels, *self.channels[axis + 1 :]])
             block.values = narrow
             source.line(f"{total} += {block._inside(block.value(summand), axis)}")
         return self._across(total, axis)
