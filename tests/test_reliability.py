@@ -63,7 +63,7 @@ def test_what_cannot_fit_in_4_gb_is_refused_with_the_remedy():
     for call, remedy in [
         (lambda: contract("i,j->ij", line, line), "onto="),
         (lambda: contract("i,j->ij", line.to_dense(), line.to_dense()), "onto="),
-        (lambda: cube[0].to_dense(), "return_sparse=True"),
+        (lambda: cube[0].to_dense(), "index a part"),
         (lambda: cube.sum(2), "return_sparse=True"),
         (lambda: cube.with_fill(1).amax(2), "reduce over more dims"),
         (lambda: line[None] * torch.ones(40_000, 1), "fewer"),
