@@ -5,15 +5,11 @@ import operator
 
 import torch
 
+from tests import oracle
 from tests.oracle import close
 
 REDUCE = {
-    "sum": lambda terms: terms.sum(0),
-    "mean": lambda terms: terms.mean(0),
-    "max": lambda terms: terms.amax(0),
-    "min": lambda terms: terms.amin(0),
-    "mul": lambda terms: terms.prod(0),
-    "any": lambda terms: terms[0],
+    **oracle.REDUCE,
     "logsumexp": lambda terms: terms.logsumexp(0),
     "var": lambda terms: terms.var(0, correction=0),
     "std": lambda terms: terms.std(0, correction=0) if len(terms) > 1 else terms[0] * 0,

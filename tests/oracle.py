@@ -9,7 +9,7 @@ from pyhybrid import MaskedTensor, SparseTensor
 
 REDUCTIONS = ["sum", "mean", "max", "min", "mul", "any"]
 KINDS = ["sparse", "masked", "plain"]
-_REDUCE = {
+REDUCE = {
     "sum": lambda terms: terms.sum(0),
     "mean": lambda terms: terms.mean(0),
     "max": lambda terms: terms.amax(0),
@@ -75,7 +75,7 @@ def contract(equation, *operands, aggr="sum", onto=None):
     result = torch.full((*shape, *dense), float(aggr == "mul"), dtype=dtype)
     reached = torch.zeros(shape, dtype=torch.bool)
     for target, terms in groups.items():
-        result[target], reached[target] = _REDUCE[aggr](torch.stack(terms)), True
+        result[target], reached[target] = REDUCE[aggr](torch.stack(terms)), True
     return Dense(result, reached if onto is None else onto)
 
 
