@@ -278,7 +278,7 @@ class SparseTensor(TensorLike[Pattern]):
     @property
     def nnz(self) -> int:
         """The number of stored entries, explicit zeros included."""
-        return self._structure.tensor.shape[1]
+        return self._structure.rows[0]
 
     @property
     def sparse_dim(self) -> int:

@@ -159,7 +159,7 @@ def test_the_index_kernels_take_strided_tensors():
         return torch.stack([tensor, tensor + 100], -1)[..., 0]
 
     coordinates, keys, out = strided([0, 1, 1], [2, 0, 3]), strided(2, 0, 2), torch.empty(2, dtype=torch.int64)
-    assert sorting.survey(coordinates) == ([0, 0], [1, 3], True)
+    assert sorting.survey(coordinates) == ([0, 0], [1, 3], True, True)
     assert sorting.group(keys, 3, strided(5, 6, 7), keys).first.tolist() == [6, 5, 7]
     assert sorting.sort_runs(keys, 3).distinct.tolist() == [0, 2]
     assert sorting.lookup(strided(1, 2), keys).tolist() == [1, -1, 1]

@@ -31,7 +31,7 @@ def run(plan: AnyPlan, task: Task, operands: Operands, backend: Kernels | None =
             is_recorded = is_recorded or values.requires_grad
             is_transformed = is_transformed or not private.has_storage(values)
     if not is_transformed and not (is_recorded and torch.is_grad_enabled()):
-        return reduce_rows(backend, plan.walk(task.role), task, operands)
+        return reduce_rows(backend, plan.terms_for(task, backend), task, operands)
     if len(task.reads) < len(operands):
         operands = [values if number in task.reads else None for number, values in enumerate(operands)]
     if not is_transformed:
@@ -64,7 +64,7 @@ class _Call:
         self.backend = backend
 
     def forward(self, operands: Operands) -> tuple[Tensor, ...]:
-        return tuple(reduce_rows(self.backend, self.plan.walk(self.task.role), self.task, operands))
+        return tuple(reduce_rows(self.backend, self.plan.terms_for(self.task, self.backend), self.task, operands))
 
     @property
     def again(self) -> backward.Run:

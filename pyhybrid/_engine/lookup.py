@@ -12,11 +12,11 @@ from pyhybrid._engine.broadcast import diagonal, spread
 from pyhybrid._engine.graphs import FIRST_TERMS, TERMS, AnyPlan, DeferredPlan, Recipe
 from pyhybrid._engine.reductions import first_terms
 from pyhybrid._kernels.task import OUT, Shape
-from pyhybrid._planning import keys, planner
+from pyhybrid._planning import keys, planner, spellings
 from pyhybrid._planning.equations import letters, narrowed
-from pyhybrid._planning.plan import Plan
+from pyhybrid._planning.plan import ListedPlan, Plan, Rows
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern, Structure
-from pyhybrid._runtime import private
+from pyhybrid._runtime import memory, private
 from pyhybrid._runtime.cache import Cache
 from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced
 from pyhybrid.checks import InputError, same_device
@@ -103,12 +103,17 @@ def _is_young(value: Any, parents: Sequence[Structure]) -> bool:
 def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
     if torch.compiler.is_dynamo_compiling():
         return untraced(_planned, equation, structures)
+    spelling = spellings.standard(equation, tuple(map(type, structures)))
+    arranged = spelling.arranged(structures)
 
     def build() -> tuple[Plan, Any]:
-        _device(structures)
-        return planner.build(equation, structures)
+        device, target = _device(structures), structures[OUT]
+        if target is not None:
+            memory.require(8 * math.prod(target.rows), device, "the result", memory.TOO_DENSE)
+        return planner.build(spelling.equation, arranged)
 
-    return _cached(equation, structures, build)
+    plan, derived = _cached(spelling.equation, arranged, build)
+    return spelling.as_given(plan), derived
 
 
 def _device(structures: Sequence[AnyStructure | None]) -> torch.device:
@@ -151,7 +156,13 @@ def groups_of(equation: str, pattern: Pattern | Mask) -> Pattern | Full:
 def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple[Mask, AnyPlan]:
     """Return the mask of the entries that a term reaches, and the plan that writes them."""
     plan = plan_onto(equation, Full(shape, operands[0].device), *operands)
-    return cached_on((equation, shape), operands, lambda: Mask.around(counts(plan) > 0)), plan
+    if tracing():
+        return Mask.around(counts(plan) > 0), plan
+    structures = (Full(shape, plan.device), *operands)
+    spelling = spellings.standard(equation, tuple(map(type, structures)))
+    # A transpose shares the plan, but not the mask.
+    key = ("mask", spelling.equation, spelling.order.index(OUT) if spelling.order else OUT)
+    return _cached(key, spelling.arranged(structures), lambda: Mask.around(counts(plan) > 0)), plan
 
 
 def terms_of(plan: Any) -> Pattern:
@@ -174,12 +185,18 @@ def plan_of(terms: Pattern) -> AnyPlan:
     shapes = [(size,) for size in terms.shape]
     if deferring():
         return DeferredPlan(Recipe.of("listed", [terms], terms.device), shapes)
-    return terms.cache.get("plan", lambda: Plan(shapes, terms.tensor.unbind(), terms.rows[0], terms.device))
+
+    def build() -> Plan:
+        pointers = terms.pointers() if terms.has_pointers else None
+        grouped: dict[int, Rows | None] = {} if pointers is None else {OUT: Rows.of(pointers)}
+        return ListedPlan(shapes, terms.narrow.unbind(), terms.rows[0], terms.device, None, grouped)
+
+    return terms.cache.get("plan", build)
 
 
 def plan_of_rows(count: int, device: torch.device) -> Plan:
     """Return the plan with one term for each row of its only role."""
-    return _PLAIN.get((count, device), lambda: Plan([(count,)], [None], count, device))
+    return _PLAIN.get((count, device), lambda: ListedPlan([(count,)], [None], count, device))
 
 
 def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:

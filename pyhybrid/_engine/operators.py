@@ -16,6 +16,7 @@ from pyhybrid._engine.graphs import DeferredPlan, Recipe
 from pyhybrid._engine.messages import Message
 from pyhybrid._kernels import kernels_for, reduce_rows
 from pyhybrid._kernels.task import OUT, Leg, Shape, Task
+from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import untraced
 from pyhybrid.checks import InputError
@@ -26,6 +27,7 @@ _library = torch.library.Library("pyhybrid", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _library.define(f"run(Tensor[] operands, str task, SymInt[] dims, {_RECIPE}) -> Tensor[]", tags=_TAGS)
 _library.define(f"entries({_RECIPE}, int dims, SymInt? count) -> Tensor", tags=_TAGS)
+_library.define("coordinates(Tensor stored, Tensor? pointers) -> Tensor", tags=_TAGS)
 _library.define(f"count_terms({_RECIPE}) -> SymInt", tags=_TAGS)
 _library.define(
     "reduce_message(Tensor[] operands, str message, int[] roles, str reduction, bool widen, "
@@ -51,7 +53,8 @@ def _in_place(task: Task, tensors: list[Tensor]) -> list[Tensor | None]:
 
 def _run(operands: list[Tensor], text: str, dims: list[int], *recipe: Any) -> list[Tensor]:
     (task, rows), plan = encoding.decode(text, tuple(dims)), lookup.plan_named(*Recipe(*recipe).resolve())
-    results = reduce_rows(kernels_for(plan.device), plan.walk(task.role), task, _in_place(task, operands))
+    backend = kernels_for(plan.device)
+    results = reduce_rows(backend, plan.terms_for(task, backend), task, _in_place(task, operands))
     for number, leg in enumerate(task.results):
         out, shape = results[number].contiguous(), _shape(leg, rows)
         # An exported graph can be given other structures than it was traced with.
@@ -93,6 +96,14 @@ def _fake_entries(text: str, tensors: list[Tensor], sizes: list[int], dims: int,
     return tensors[0].new_empty((dims, size), dtype=torch.int64)
 
 
+def _coordinates(stored: Tensor, pointers: Tensor | None) -> Tensor:
+    return untraced(Pattern.coordinates_for_graph, stored, pointers)
+
+
+def _fake_coordinates(stored: Tensor, pointers: Tensor | None) -> Tensor:
+    return stored.new_empty((stored.shape[0] + (pointers is not None), stored.shape[1]), dtype=torch.int64)
+
+
 def _count_terms(*recipe: Any) -> int:
     return lookup.count_terms(lookup.plan_named(*Recipe(*recipe).resolve()))
 
@@ -107,10 +118,12 @@ def _reduce_message(
 
 _library.impl("run", lambda *arguments: untraced(_run, *arguments), "CompositeExplicitAutograd")
 _library.impl("entries", lambda *arguments: untraced(_entries, *arguments), "CompositeExplicitAutograd")
+_library.impl("coordinates", _coordinates, "CompositeExplicitAutograd")
 _library.impl("count_terms", lambda *arguments: untraced(_count_terms, *arguments), "CompositeExplicitAutograd")
 _library.impl("reduce_message", _reduce_message, "CompositeImplicitAutograd")
 _library.impl("reduce", reduce_in_format_1, "CompositeImplicitAutograd")
 torch.library.register_fake("pyhybrid::run", _fake_run, lib=_library)
 torch.library.register_fake("pyhybrid::entries", _fake_entries, lib=_library)
+torch.library.register_fake("pyhybrid::coordinates", _fake_coordinates, lib=_library)
 torch.library.register_fake("pyhybrid::count_terms", lambda *_: private.new_size(), lib=_library)
 torch.library.register_autograd("pyhybrid::run", _backward, setup_context=_setup, lib=_library)

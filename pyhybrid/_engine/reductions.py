@@ -17,7 +17,7 @@ from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._kernels import expression
 from pyhybrid._kernels.expression import Kind, Node, equal, real, where
 from pyhybrid._kernels.task import OUT, Leg, Operands, Task, counting, kind_of, per_task
-from pyhybrid._planning.plan import Plan
+from pyhybrid._planning.plan import ListedPlan, Plan
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid.checks import InputError
@@ -170,7 +170,7 @@ def first_terms(plan: Plan) -> Plan:
         lowest: list[Tensor] = []
         for role in range(1, len(plan.shapes)):
             lowest.append(run(plan, _lowest_row(role), lowest)[0])
-        return Plan(plan.shapes, [owners, *[rows.flatten()[owners] for rows in lowest]], len(owners), plan.device)
+        return ListedPlan(plan.shapes, [owners, *[rows.flatten()[owners] for rows in lowest]], len(owners), plan.device)
 
     return plan.remember("first terms", build)
 

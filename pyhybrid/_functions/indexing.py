@@ -139,8 +139,7 @@ def _sliced(tensor: H, items: list[int | slice]) -> H:
     else:
         rows: Tensor | slice = _ALL
         if _narrows(items[:count]):
-            coordinates, shape, rows = outside_modes(selection.sliced, source.tensor, source.shape, items[:count])
-            structure = Pattern(coordinates, shape)
+            structure, rows = outside_modes(selection.sliced, source, items[:count])
         if values is not None:
             if len(items) > count:
                 values = _indexed(values, [_ALL, *items[count:]])
@@ -200,10 +199,7 @@ def _taken(tensor: H, tensors: dict[int, Tensor]) -> H:
         values = tensor._stored()[tuple(items)]
     else:
         place = dims[0] if adjacent else 0
-        coordinates, shape, rows = outside_modes(
-            selection.taken, source.tensor, source.shape, dims, indices, place, source.cache
-        )
-        structure = Pattern(coordinates, shape)
+        structure, rows = outside_modes(selection.taken, source, dims, indices, place)
         if values is not None:
             values = take_rows(values, rows)
     return tensor._moved(structure, values, lambda array: array[_within(items, array, tensor.shape)])

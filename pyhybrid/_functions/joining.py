@@ -1,6 +1,8 @@
 """Stacking and concatenation."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,10 +12,12 @@ from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import common_shape, padded, spread, trimmed
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.broadcasting import values_on
-from pyhybrid._planning import keys
+from pyhybrid._kernels.task import Shape
+from pyhybrid._kernels.torch.index import pointers_of
+from pyhybrid._planning import compact, keys
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.modes import outside_modes
+from pyhybrid._runtime.modes import outside_modes, tracing
 from pyhybrid._tensor import metadata
 from pyhybrid._tensor.base import H, HybridTensor, leading
 from pyhybrid._tensor.metadata import Members
@@ -181,7 +185,15 @@ def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Ten
     shape = patterns[0].shape
     sizes = [1 if new else pattern.shape[dim] for pattern in patterns]
     shape = (*shape[:dim], checks.size(sum(sizes), "the joined size"), *shape[dim + (not new) :])
-    coordinates = memory.empty((len(shape), sum([part.rows[0] for part in patterns])), torch.int64, patterns[0].device)
+    entries, device = sum([part.rows[0] for part in patterns]), patterns[0].device
+    if not (dim or tracing()) and compact.suits(entries, device):
+        if new:
+            pointers = torch.tensor([0, *itertools.accumulate(part.rows[0] for part in patterns)], device=device)
+            return _end_to_end([part.narrow for part in patterns], shape, pointers), None
+        if all(part.has_pointers for part in patterns):
+            lengths = torch.cat([cast(Tensor, part.pointers()).diff() for part in patterns])
+            return _end_to_end([part.later_dims for part in patterns], shape, pointers_of(lengths)), None
+    coordinates = memory.empty((len(shape), entries), torch.int64, device)
     start = offset = 0
     for pattern, size in zip(patterns, sizes, strict=True):
         target = coordinates[:, start : start + pattern.rows[0]]
@@ -197,3 +209,10 @@ def _entries(patterns: list[Pattern], dim: int, new: bool) -> tuple[Pattern, Ten
         return Pattern(coordinates, shape), None
     order = outside_modes(keys.order, coordinates[:dim].unbind(), shape[:dim])
     return Pattern(outside_modes(keys.reordered, coordinates.unbind(), order), shape), order
+
+
+def _end_to_end(later_dims: list[Tensor], shape: Shape, pointers: Tensor) -> Pattern:
+    """Join patterns along a compressed first dim, which leaves their other coordinates as they are."""
+    size = (len(shape) - 1, sum([part.shape[1] for part in later_dims]))
+    joined = memory.empty(size, torch.int32 if compact.fits(shape) else torch.int64, pointers.device)
+    return Pattern.around(torch.cat(later_dims, 1, out=joined), shape, pointers)

@@ -49,6 +49,8 @@ class Kernels(NamedTuple):
     rows: ModuleType
     keys: ModuleType
     fused: bool
+    #: Whether it can reduce terms that are not grouped, or not even listed, and keeps large patterns compactly.
+    streams: bool
 
 
 requested: ContextVar[str | None] = ContextVar("pyhybrid_kernels", default=None)
@@ -150,7 +152,7 @@ def _best(names: list[str], device: torch.device) -> Kernels:
 
 def _loaded(name: str) -> Kernels:
     rows, index = (_import(f"pyhybrid._kernels.{module}") for module in BACKENDS[name][:2])
-    return Kernels(name, rows, index, BACKENDS[name].fused)
+    return Kernels(name, rows, index, BACKENDS[name].fused, hasattr(rows, "reduce_stream"))
 
 
 def _import(module: str) -> ModuleType:

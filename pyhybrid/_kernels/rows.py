@@ -5,18 +5,21 @@ from torch import Tensor
 
 from pyhybrid._kernels import gemm
 from pyhybrid._kernels.choice import Kernels
+from pyhybrid._kernels.stream import Stream
 from pyhybrid._kernels.task import NUMBER, Operands, Task
 from pyhybrid._kernels.walk import Walk
 from pyhybrid._runtime import memory, private
 from pyhybrid.checks import InputError, same_device
 
 
-def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
+def reduce_rows(kernels: Kernels, walk: Walk | Stream, task: Task, operands: Operands) -> list[Tensor]:
     """Return the task's results: for each row of the walk, the reduction of the message over its terms.
 
     A row without terms gives 0, or 1 for a product. NaN propagates.
     """
     _check(walk, task, operands)
+    if isinstance(walk, Stream):
+        return kernels.rows.reduce_stream(walk, task, operands)
     if not (walk.longest and walk.rows and task.heads and all(task.channels)):
         return _without_values(walk, task, operands)
     if walk.grid is not None and gemm.suits(walk, task, kernels.fused):
@@ -26,7 +29,7 @@ def reduce_rows(kernels: Kernels, walk: Walk, task: Task, operands: Operands) ->
     return kernels.rows.reduce_rows(walk, task, operands)
 
 
-def _check(walk: Walk, task: Task, operands: Operands) -> None:
+def _check(walk: Walk | Stream, task: Task, operands: Operands) -> None:
     """Refuse operands that are not what the task was made for, as after an assignment to their `.data`."""
     for number in task.reads:
         leg, values = task.operands[number], operands[number]

@@ -18,6 +18,8 @@ class Survey(NamedTuple):
     highs: list[int]
     #: Whether the columns are in strictly rising lexicographic order.
     canonical: bool
+    #: Whether the first dim never falls.
+    grouped: bool
 
 
 class Groups(NamedTuple):

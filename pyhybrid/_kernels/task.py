@@ -108,8 +108,17 @@ class Task:
     @functools.cached_property
     def roles(self) -> tuple[int, ...]:
         """The roles, other than its own, whose rows it must know for each term."""
+        return tuple(sorted(self._roles_named - {self.role, SHARED, NUMBER}))
+
+    @property
+    def reads_own_rows(self) -> bool:
+        """Whether the message depends on the row that is written."""
+        return self.role in self._roles_named
+
+    @property
+    def _roles_named(self) -> set[int]:
         named = {int(node.datum) for node in expression.ordered(self.roots) if node.operation == "row"}
-        return tuple(sorted((named | {self.operands[n].role for n in self.reads}) - {self.role, SHARED, NUMBER}))
+        return named | {self.operands[number].role for number in self.reads}
 
     @functools.cached_property
     def factors(self) -> tuple[int, ...] | None:

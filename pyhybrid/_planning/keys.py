@@ -29,7 +29,7 @@ def encode(
     """
     if not sizes:
         return [torch.zeros(count, dtype=torch.int64, device=device) for count in counts], 1
-    keys, bound = [table[0] for table in tables], sizes[0]
+    keys, bound = [table[0].long() for table in tables], sizes[0]
     for dim in range(1, len(sizes)):
         columns, size = [table[dim] for table in tables], sizes[dim]
         if bound * size > _KEY_LIMIT:
@@ -83,7 +83,7 @@ def distinct(columns: Sequence[Tensor], sizes: Sequence[int], count: int, device
     if decodes:
         return decode(runs.distinct, rounded), runs
     leaders = runs.groups.first[runs.groups.pointers[:-1]]
-    return torch.stack([column[leaders] for column in columns]), runs
+    return torch.stack([column[leaders] for column in columns]).long(), runs
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:
@@ -94,17 +94,18 @@ def strides_of(shape: Sequence[int]) -> list[int]:
 def order(columns: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     """Return the positions that sort entries by at least one column, stably."""
     count, device = columns[0].shape[0], columns[0].device
-    (keys,), bound = encode([columns], sizes, [count], device)
+    (keys,), bound = (columns, sizes[0]) if len(columns) == 1 else encode([columns], sizes, [count], device)
     index = kernels_for(device).keys
     if is_compact(bound, count):
         numbers = positions(count, device)
         return index.group(keys, bound, numbers, numbers).first
-    return index.sort_runs(keys, bound).groups.first
+    return index.sort_runs(keys.long(), bound).groups.first
 
 
-def reordered(columns: Sequence[Tensor], rows: Tensor) -> Tensor:
-    """Return the given rows of at least one column, as `[columns, rows]`."""
-    coordinates = memory.empty((len(columns), rows.shape[0]), torch.int64, rows.device)
+def reordered(columns: Sequence[Tensor] | Tensor, rows: Tensor) -> Tensor:
+    """Return the given rows of some columns, as `[columns, rows]`."""
+    dtype = torch.int32 if all(column.dtype is torch.int32 for column in columns) else torch.int64
+    coordinates = memory.empty((len(columns), rows.shape[0]), dtype, rows.device)
     for column, target in zip(columns, coordinates, strict=True):
         kernels_for(rows.device).keys.take(column, rows, target)
     return coordinates

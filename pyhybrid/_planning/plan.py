@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels import kernels_for
-from pyhybrid._kernels.task import OUT, SHARED, Shape
+from pyhybrid._kernels import Kernels, kernels_for
+from pyhybrid._kernels.stream import Stream, can_stream
+from pyhybrid._kernels.task import OUT, SHARED, Shape, Task
 from pyhybrid._kernels.torch.rows import term_blocks
 from pyhybrid._kernels.walk import Axis, Grid, Walk, index_dtype
 from pyhybrid._planning import keys
@@ -16,6 +17,8 @@ from pyhybrid._runtime import memory
 from pyhybrid._runtime.cache import once
 
 T = TypeVar("T")
+#: Fewer terms are sorted in less time than a stream takes to set up in a few calls.
+FEWEST_TO_STREAM = 1 << 16
 _FUSE = "use a product that is fused, which lists none"
 
 
@@ -45,16 +48,62 @@ class Rows(NamedTuple):
     pointers: Tensor | None
     longest: int
 
+    @classmethod
+    def of(cls, pointers: Tensor) -> "Rows":
+        """Describe at least one row."""
+        return cls(pointers, int(pointers.diff().max()))
+
 
 class Plan:
-    """A list of `count` terms, each naming a row of the result and of every operand. Their rows have `shapes`.
+    """The terms of a product, each naming a row of the result and of every operand. Their rows have `shapes`.
 
-    `terms` holds one column for each role, or None if term `t` names row `t` of all of that role's rows.
-    Whoever makes a plan has checked that they are in range: the kernels don't. `by_output` is given where
-    the terms come in the order of the first column.
+    Whoever makes a plan has checked that they are in range: the kernels don't.
     """
 
-    __slots__ = ("_derived", "_layout", "_terms", "count", "device", "shapes")
+    __slots__ = ("_derived", "count", "device", "shapes")
+
+    def __init__(self, shapes: Sequence[Shape], count: int, device: torch.device) -> None:
+        self.shapes = tuple(shapes)
+        self.count = count
+        self.device = device
+        self._derived: dict[Hashable, Any] = {}
+
+    def remember(self, key: str | tuple[Hashable, ...], build: Callable[[], T]) -> T:
+        """Return what the layers above derive from the plan, building it on first need."""
+        return once(self._derived, key, build)
+
+    def terms_for(self, task: Task, backend: Kernels) -> Walk | Stream:
+        """Choose a task's route. Earlier calls have no say, so a first call and a later one give the same bits."""
+        if self.count >= FEWEST_TO_STREAM and backend.streams and can_stream(task):
+            return self.stream(task.role) or self.walk(task.role)
+        return self.walk(task.role)
+
+    @property
+    def lists_all_terms(self) -> bool:
+        """Whether `count` is the number of terms."""
+        return False
+
+    def walk(self, role: int) -> Walk:
+        """Return the terms grouped by the rows of `role`."""
+        raise NotImplementedError
+
+    def stream(self, role: int) -> Stream | None:
+        """Return the terms as they come, if grouping them by `role` would take a sort."""
+        raise NotImplementedError
+
+    def listed(self) -> Tensor:
+        """Return every term that the masks allow, as `[roles, terms]`."""
+        raise NotImplementedError
+
+
+class ListedPlan(Plan):
+    """A list of `count` terms.
+
+    `terms` holds one column for each role, or None if term `t` names row `t` of all of that role's rows.
+    `grouped` has the roles whose columns are known to be sorted, with their `Rows` if those are known too.
+    """
+
+    __slots__ = ("_grouped", "_layout", "_terms")
 
     def __init__(
         self,
@@ -63,25 +112,29 @@ class Plan:
         count: int,
         device: torch.device,
         layout: Layout | None = None,
-        by_output: Rows | None = None,
+        grouped: dict[int, Rows | None] | None = None,
     ) -> None:
-        self.shapes = tuple(shapes)
-        self.count = count
-        self.device = device
+        super().__init__(shapes, count, device)
         self._layout = layout
         dtype = index_dtype(max(map(math.prod, shapes)))
         self._terms = tuple(None if column is None else column.to(dtype).contiguous() for column in terms)
-        self._derived: dict[Hashable, Any] = {}
-        if by_output is not None:
-            self._derived[OUT] = self._walk(OUT, by_output, self._terms)
-
-    def remember(self, key: str | tuple[Hashable, ...], build: Callable[[], T]) -> T:
-        """Return what the layers above derive from the plan, building it on first need."""
-        return once(self._derived, key, build)
+        self._grouped = tuple(grouped or ())
+        for role, rows in (grouped or {}).items():
+            if rows is not None:
+                self._derived[role] = self._walk(role, rows, self._terms)
 
     def walk(self, role: int) -> Walk:
         """Return the terms grouped by the rows of `role`."""
         return self._derived.get(role) or once(self._derived, role, lambda: self._group(role))
+
+    def stream(self, role: int) -> Stream | None:
+        """Return the terms as they come, if grouping them by `role` would take a sort."""
+        if self._layout is not None or role == SHARED or role in self._grouped or self._terms[role] is None:
+            return None
+        # A stream writes each row several times, so most should have terms.
+        if math.prod(self.shapes[role]) > self.count:
+            return None
+        return Stream(role, (*self.shapes, ()), self.device, self.count, self._terms)
 
     @property
     def lists_all_terms(self) -> bool:

@@ -6,17 +6,17 @@ their own: their rows follow from the coordinates, and the kernel walks their ot
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.task import OUT
-from pyhybrid._planning import joins, keys
+from pyhybrid._planning import joins, keys, paths
 from pyhybrid._planning.joins import Table
-from pyhybrid._planning.plan import Label, Layout, Plan, Rows
+from pyhybrid._planning.plan import Label, Layout, ListedPlan, Plan, Rows
 from pyhybrid._planning.structures import AnyStructure, Mask, Pattern
-from pyhybrid._runtime import memory
-from pyhybrid._runtime.memory import TOO_DENSE
 
 
 def roles_of(equation: str) -> list[str]:
@@ -46,8 +46,9 @@ def build(equation: str, structures: Sequence[AnyStructure | None]) -> tuple[Pla
     sizes = label_sizes(roles, structures)
     target, source = structures[OUT], structures[1]
     assert source is not None
-    if target is not None:
-        memory.require(8 * math.prod(target.rows), source.device, "the result", TOO_DENSE)
+    by_paths = paths.build(roles, structures, sizes)
+    if by_paths is not None:
+        return by_paths
     terms = _Terms(roles, structures, sizes, source.device)
     derived = terms.derive_target() if target is None else None
     present = [structure for structure in (target or derived, *structures[1:]) if structure is not None]
@@ -71,11 +72,12 @@ def build(equation: str, structures: Sequence[AnyStructure | None]) -> tuple[Pla
             labels[axes[role][0]] = Label(shapes[role][0], (1,) * len(roles), True)
         columns.append(terms.offsets(strides[role]) if role in strides else terms.entries(role))
     if not all(label.size for label in labels.values()):
-        return Plan(shapes, [keys.positions(0, source.device)] * len(roles), 0, source.device), derived
+        return ListedPlan(shapes, [keys.positions(0, source.device)] * len(roles), 0, source.device), derived
     masks = tuple(structure.tensor.view(-1) if isinstance(structure, Mask) else None for structure in present)
     is_listed = all(label.listed or label.size == 1 for label in labels.values())
     layout = None if is_listed and all(mask is None for mask in masks) else Layout(axes, labels, masks)
-    return Plan(shapes, columns, terms.count, source.device, layout, terms.by_output), derived
+    grouped = terms.grouped(roles, present, layout is None)
+    return ListedPlan(shapes, columns, terms.count, source.device, layout, grouped), derived
 
 
 class _Terms:
@@ -128,6 +130,26 @@ class _Terms:
             return found
         return on_diagonal if found is None else on_diagonal.index_select(0, found)
 
+    def grouped(self, roles: list[str], structures: list[AnyStructure], is_plain: bool) -> dict[int, Rows | None]:
+        """Return the roles whose rows come in order, as `ListedPlan` takes them."""
+        if self.by_output is not None:
+            return {OUT: self.by_output}
+        if len(self._tables) != 1 or self._found[0] is not None or not (is_plain and self.count):
+            return {}
+        sparse = next(iter(self._table_of))
+        labels, pattern = roles[sparse], structures[sparse]
+        assert isinstance(pattern, Pattern)
+        found: dict[int, Rows | None] = {}
+        for role, structure in enumerate(structures):
+            own = "".join([label for label in roles[role] if self.lists(label)])
+            if isinstance(structure, Pattern) or not labels.startswith(own) or self._on_diagonal[0] is not None:
+                continue
+            if pattern.has_pointers and own == labels[:1] and math.prod(structure.shape) == pattern.shape[0]:
+                found[role] = Rows.of(cast(Tensor, pattern.pointers()))
+            elif pattern.canonical or not own:
+                found[role] = None
+        return found
+
     def lists(self, label: str) -> bool:
         """Tell whether the terms have a coordinate for `label`."""
         return any(label in table.columns for table in self._tables)
@@ -147,9 +169,9 @@ class _Terms:
                 continue
             column = self.column(label)
             if total is None:
-                total = column if stride == 1 else column * stride
+                total = column if stride == 1 else column.long() * stride
             else:
-                total = total.add(column, alpha=stride)
+                total = total.long().add(column, alpha=stride)
         return self.column("") if total is None else total
 
     def derive_target(self) -> Pattern:
@@ -163,26 +185,33 @@ class _Terms:
         self._found = [order if found is None else found.index_select(0, order) for found in self._found]
         self._owners = runs.owners
         self.by_output = Rows(runs.groups.pointers, runs.groups.longest)
-        return Pattern(coordinates, shape)
+        return Pattern.around(coordinates, shape)
 
     def _permuted(self, labels: str, columns: list[Tensor], shape: tuple[int, ...]) -> Pattern:
         """Reorder the dims of sorted, distinct entries. Trailing dims that keep their order need no sorting."""
         places = [labels.index(label) for label in self._out]
         count = max(dim for dim in range(1, len(places)) if places[dim - 1] > places[dim])
+        if count == 1 and keys.is_compact(shape[0], self.count):
+            # The counting sort leaves the first dim compressed, and carries the second along.
+            numbers = keys.positions(self.count, self._device)
+            pointers, second, order, _ = kernels_for(self._device).keys.group(columns[0], shape[0], columns[1], numbers)
+            self._found = [order]
+            later_dims = torch.cat([second[None], keys.reordered(columns[2:], order)]) if columns[2:] else second[None]
+            return Pattern.around(later_dims, shape, pointers)
         order = keys.order(columns[:count], shape[:count])
         self._found = [order]
-        return Pattern(keys.reordered(columns, order), shape)
+        return Pattern.around(keys.reordered(columns, order), shape)
 
 
 def _table(pattern: Pattern, labels: str) -> tuple[Table, Tensor | None]:
     """Return a pattern's entries by label. If a label repeats, only those on the diagonal, and which they are."""
     columns: dict[str, Tensor] = {}
     keep = None
-    for label, column in zip(labels, pattern.tensor.unbind(), strict=True):
+    for label, column in zip(labels, pattern.narrow.unbind(), strict=True):
         if label in columns:
             keep = columns[label] == column if keep is None else keep & (columns[label] == column)
         columns.setdefault(label, column)
     if keep is None:
-        return Table(columns, pattern.tensor.shape[1], pattern.device), None
+        return Table(columns, pattern.rows[0], pattern.device), None
     entries = keep.nonzero()[:, 0]
     return Table({label: column[entries] for label, column in columns.items()}, len(entries), pattern.device), entries

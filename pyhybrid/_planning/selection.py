@@ -8,50 +8,56 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._kernels import kernels_for
-from pyhybrid._kernels.tables import Cost, require_terms
+from pyhybrid._kernels.tables import Bound, Cost, require_terms
+from pyhybrid._kernels.torch.index import pointers_of
 from pyhybrid._planning import joins, keys
+from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.cache import Cache
 
 Shape = tuple[int, ...]
 
 _FEWER = "index fewer positions"
 
 
-def sliced(coordinates: Tensor, shape: Shape, items: Sequence[int | slice]) -> tuple[Tensor, Shape, Tensor | slice]:
-    """Apply positions and slices. Return the new coordinates and shape, and which entries those were."""
-    index = kernels_for(coordinates.device).keys
+def sliced(pattern: Pattern, items: Sequence[int | slice]) -> tuple[Pattern, Tensor | slice]:
+    """Apply positions and slices. Return the new pattern, and which entries those were."""
+    bounds = [_bound(items[dim] if dim < len(items) else slice(None), size) for dim, size in enumerate(pattern.shape)]
+    shape = tuple([len(range(start, stop, step)) for start, stop, step, is_kept in bounds if is_kept])
+    narrowed = [dim for dim, size in enumerate(pattern.shape) if bounds[dim] != (0, size, 1, True)]
+    start, stop, step, is_kept = bounds[0]
+    stop = max(start, stop)
+    pointers = pattern.pointers() if pattern.has_pointers else None
+    if pointers is not None and narrowed == [0] and step == 1:
+        pointers = pointers[start : stop + 1]
+        low, high = int(pointers[0]), int(pointers[-1])
+        return Pattern.around(pattern.later_dims[:, low:high], shape, pointers - low if is_kept else None), slice(
+            low, high
+        )
+
+    coordinates, index = pattern.narrow, kernels_for(pattern.device).keys
     low, high = 0, coordinates.shape[1]
     # The entries from `low` to `high` are sorted along a dim as long as each dim before it is down to one position.
-    searched = True
-    leading_positions = 0
-    bounds = []
-    sizes = []
-    for dim, size in enumerate(shape):
-        item = items[dim] if dim < len(items) else slice(None)
-        if isinstance(item, int):
-            start, stop, step = item % size, item % size + 1, 1
-        else:
-            start, stop, step = checks.slice_bounds(item, size)
-        if searched and (start or stop < size):
-            low, high = index.between(coordinates, dim, low, high, start, stop)
-        searched = searched and stop - start <= 1
-        if dim == leading_positions and isinstance(item, int):
-            leading_positions += 1
-        bounds.append((start, stop, step, isinstance(item, slice)))
-        if isinstance(item, slice):
-            sizes.append(len(range(start, stop, step)))
-    if leading_positions >= len(items):
-        return coordinates[leading_positions:, low:high].contiguous(), tuple(sizes), slice(low, high)
+    for dim, (start, stop, _, _) in enumerate(bounds):
+        if dim in narrowed:
+            low, high = index.between(coordinates, dim, low, high, start, max(start, stop))
+        if stop - start > 1:
+            break
+    dropped = len(bounds) - len(shape)
+    if narrowed == list(range(dropped)) and not any(bound[3] for bound in bounds[:dropped]):
+        return Pattern.around(coordinates[dropped:, low:high], shape), slice(low, high)
     picked, rows = index.within(coordinates, low, high, bounds)
-    return picked, tuple(sizes), slice(low, high) if rows.shape[0] == high - low else rows
+    return Pattern.around(picked, shape), slice(low, high) if rows.shape[0] == high - low else rows
 
 
-def taken(
-    coordinates: Tensor, shape: Shape, dims: Sequence[int], indices: Sequence[Tensor], place: int, cache: Cache
-) -> tuple[Tensor, Shape, Tensor]:
+def _bound(item: int | slice, size: int) -> Bound:
+    if isinstance(item, int):
+        return item % size, item % size + 1, 1, False
+    return *checks.slice_bounds(item, size), True
+
+
+def taken(pattern: Pattern, dims: Sequence[int], indices: Sequence[Tensor], place: int) -> tuple[Pattern, Tensor]:
     """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the same as `sliced`."""
-    device = coordinates.device
+    device, shape = pattern.device, pattern.shape
     wanted = tuple(indices[0].shape)
     count = math.prod(wanted)
     others = [dim for dim in range(len(shape)) if dim not in dims]
@@ -60,19 +66,9 @@ def taken(
     result = (*sizes[:place], *wanted, *sizes[place:])
     # The kernels take no strides, and flattening keeps those of a vector.
     flat = [index.flatten().contiguous() for index in indices]
-    if list(dims) == [0]:
-        queries = flat[0]
-        if shape[0] <= 64 * count:  # then finding every row once costs less than a few such calls
-            pointers = cache.get(
-                "rows", lambda: torch.searchsorted(coordinates[0], torch.arange(shape[0] + 1, device=device))
-            )
-            starts, stops = pointers.take(queries), pointers[1:].take(queries)
-        else:
-            starts, stops = (torch.searchsorted(coordinates[0], queries, right=right) for right in (False, True))
-        counts = stops.sub_(starts)
-        require_terms(int(counts.sum()), device, Cost(8 + 12 * len(result), _FEWER))
-        picked, rows = kernels_for(device).keys.ranges(coordinates, starts, counts)
-        return picked if len(wanted) == 1 else torch.cat([keys.decode(picked[0], wanted), picked[1:]]), result, rows
+    if list(dims) == list(range(len(dims))):
+        return _taken_in_front(pattern, flat, wanted)
+    coordinates = pattern.narrow
     asked = joins.Table({chr(dim): index for dim, index in zip(dims, flat, strict=True)}, count, device)
     stored = joins.Table({chr(dim): coordinates[dim] for dim in dims}, coordinates.shape[1], device)
     cost = Cost(16 + 16 * len(result), _FEWER)
@@ -81,7 +77,25 @@ def taken(
         order = keys.order([coordinates[dim].index_select(0, rows) for dim in range(place)], shape[:place])
         found, rows = found.index_select(0, order), rows.index_select(0, order)
     columns = [coordinates[dim].index_select(0, rows) for dim in others]
-    return torch.stack([*columns[:place], *keys.decode(found.long(), wanted), *columns[place:]]), result, rows
+    return Pattern(torch.stack([*columns[:place], *keys.decode(found.long(), wanted), *columns[place:]]), result), rows
+
+
+def _taken_in_front(pattern: Pattern, queries: list[Tensor], wanted: Shape) -> tuple[Pattern, Tensor]:
+    """Index the leading dims, where each query's entries are one run."""
+    index, dims = kernels_for(pattern.device).keys, len(queries)
+    # Finding every position once costs less than a few calls that search for many.
+    pointers = pattern.pointers() if pattern.has_pointers or pattern.rows[0] <= 256 * queries[0].shape[0] else None
+    searched = pattern.narrow if pointers is None else pattern.later_dims
+    starts, counts = index.spans(searched, pointers, torch.stack(queries))
+    runs, shape = pointers_of(counts), wanted + pattern.shape[dims:]
+    total = int(runs[-1])
+    require_terms(total, pattern.device, Cost(4 + 8 * len(shape), _FEWER))
+    rows = index.ranges(starts, runs, total, pattern.rows[0])
+    rest = keys.reordered(pattern.later_dims[dims - 1 :], rows)
+    picked = Pattern.around(rest, (math.prod(wanted), *pattern.shape[dims:]), runs)
+    if len(wanted) > 1:
+        picked = Pattern(torch.cat([keys.decode(picked.tensor[0], wanted), rest]), shape)
+    return picked, rows
 
 
 def split(coordinates: Tensor, size: int) -> list[Tensor]:

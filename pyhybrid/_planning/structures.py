@@ -1,5 +1,6 @@
 """Structures say which entries a tensor has. Tensors that share one share its plans."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +12,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pyhybrid import checks
 from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.task import Shape
+from pyhybrid._planning import compact, keys
+from pyhybrid._planning.compact import Compact
 from pyhybrid._runtime import cache, private
 from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced, unwrapped
 from pyhybrid.checks import InputError
+
+
+class _ExpandedOnRead:
+    """Stands in for `tensor` in a compact pattern, until that is first read."""
+
+    def __get__(self, pattern: Any, owner: type) -> Any:
+        if pattern is None:
+            return self
+        if torch.compiler.is_dynamo_compiling():
+            return torch.ops.pyhybrid.coordinates(pattern.compact.stored, pattern.compact.pointers)
+        pattern.tensor = pattern.compact.coordinates(torch.int64)
+        _OWNERS[id(pattern.tensor)] = pattern
+        return pattern.tensor
 
 
 class Structure:
@@ -21,21 +37,33 @@ class Structure:
 
     #: How many structures lie in the chain of caches that keeps this one alive.
     generation = 0
+    tensor: Tensor = _ExpandedOnRead()  # type: ignore[assignment]
+    #: The form in which a large pattern was made, if it is that.
+    compact: Compact | None = None
 
-    def __init__(self, tensor: Tensor, shape: Shape) -> None:
-        self.tensor, self.shape = tensor, shape
+    def __init__(self, entries: Tensor | Compact, shape: Shape) -> None:
+        if isinstance(entries, Compact):
+            self.compact = entries
+        else:
+            self.tensor = entries
+        self.shape = shape
         #: The length of `rows`.
         self.row_dims = len(shape) if isinstance(self, Mask) else 1
         self._cache: cache.Cache | None = None
         #: The copy that users' copies share on the CPU. Sharing `tensor` itself would move it under the kernels.
         self._spare: Tensor | None = None
         if not tracing():
-            _OWNERS[id(tensor)] = self
+            _OWNERS[id(self._held)] = self
+
+    @property
+    def _held(self) -> Tensor:
+        """A tensor that exists in any form, on the right device, and for a pattern with a column for each entry."""
+        return self.tensor if self.compact is None else self.compact.stored
 
     @property
     def device(self) -> torch.device:
         """Where the entries are."""
-        return self.tensor.device
+        return self._held.device
 
     @property
     def rows(self) -> Shape:
@@ -56,15 +84,21 @@ class Structure:
         return outside_modes(self._public_copy)
 
     def _public_copy(self) -> Tensor:
-        if self.tensor.is_cpu:
+        if self._held.is_cpu:
             if self._spare is None:
                 # Made shareable before any other thread can see it.
-                self._spare = private.lazy_clone(self.tensor.clone())
+                self._spare = private.lazy_clone(self.new_copy())
             copy = private.lazy_clone(self._spare)
         else:
             copy = self.tensor.clone()
         _PUBLIC[copy] = _Provenance(weakref.ref(self), private.write_count(copy))
         return copy
+
+    def new_copy(self) -> Tensor:
+        """Return a copy of `tensor` that shares nothing."""
+        if self.compact is None or tracing():
+            return self.tensor.clone()
+        return self.compact.expanded(torch.int64)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
         """Return the same entries on `device`."""
@@ -145,14 +179,60 @@ class Pattern(Structure):
     A sparse tensor's are `canonical`: sorted and distinct. Others describe raw input.
     """
 
-    def __init__(self, tensor: Tensor, shape: Shape, canonical: bool = True) -> None:
-        super().__init__(tensor, shape)
+    def __init__(self, entries: Tensor | Compact, shape: Shape, canonical: bool = True) -> None:
+        super().__init__(entries, shape)
         self.canonical = canonical
+
+    @classmethod
+    def around(cls, stored: Tensor, shape: Shape, pointers: Tensor | None = None) -> "Pattern":
+        """Wrap canonical coordinates that nobody can write to, given in any index dtype as `Compact` takes them."""
+        is_compact = bool(shape) and compact.suits(stored.shape[1], stored.device) and compact.fits(shape)
+        if pointers is None:
+            if is_compact:
+                return cls(Compact.of(stored.int().contiguous(), shape[0], is_grouped=True), shape)
+            return cls(stored.long().contiguous(), shape)
+        if is_compact and keys.is_compact(shape[0], stored.shape[1]):
+            return cls(Compact(stored.int(), pointers.int()), shape)
+        return cls(Compact(stored, pointers).expanded(torch.int64), shape)
+
+    @staticmethod
+    def coordinates_for_graph(stored: Tensor, pointers: Tensor | None) -> Tensor:
+        """Return the coordinates of a compact pattern whose parts came through a graph."""
+        owner = _OWNERS.get(id(stored))
+        if owner is not None and owner._held is stored:
+            return owner.copy_for_graph()
+        if pointers is None:
+            return stored.to(torch.int64, copy=True)
+        # They may come from a file, so torch checks them.
+        return torch.cat([torch.repeat_interleave(pointers.diff().long())[None], stored])
+
+    @property
+    def narrow(self) -> Tensor:
+        """The coordinates in the narrowest dtype at hand."""
+        return self.tensor if self.compact is None else self.compact.coordinates(torch.int32)
+
+    @property
+    def later_dims(self) -> Tensor:
+        """Those of all dims but the first. Each row is contiguous."""
+        return self._held if self.has_pointers else self._held[1:]
+
+    @property
+    def has_pointers(self) -> bool:
+        """Whether `pointers` costs nothing."""
+        return self.compact is not None and self.compact.pointers is not None
+
+    def pointers(self) -> Tensor | None:
+        """Return where each position of the first dim starts, unless that is unsorted or mostly empty."""
+        if self.compact is not None and self.compact.pointers is not None:
+            return self.compact.pointers
+        if not (self.canonical and self.shape and keys.is_compact(self.shape[0], self.rows[0])):
+            return None
+        return self.cache.get("pointers", lambda: kernels_for(self.device).keys.compress(self._held[0], self.shape[0]))
 
     @property
     def rows(self) -> Shape:
         """The number of entries, as a shape."""
-        return (self.tensor.shape[1],)
+        return (self._held.shape[1],)
 
     @classmethod
     def of(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
@@ -166,10 +246,11 @@ class Pattern(Structure):
             return untraced(cls.of, indices, shape, argument)
         origin = _origin(indices)
         if not isinstance(origin, Pattern):
-            return cache.from_tensor(indices, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
+            build = functools.partial(cls.checked, shape=shape, argument=argument)
+            return cache.from_tensor(indices, (cls, shape), build, True, compact.private_copy, compact.holds_the_same)
         if origin.shape == shape:
             return origin
-        resized = origin.cache.get(("resized", shape), lambda: cls.checked(origin.tensor.detach(), shape, argument))
+        resized = origin.cache.get(("resized", shape), lambda: cls.checked(origin.narrow.detach(), shape, argument))
         return origin if resized.shape == origin.shape else resized
 
     @classmethod
@@ -183,7 +264,10 @@ class Pattern(Structure):
 
     @classmethod
     def _surveyed(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
-        coordinates = (indices[None] if indices.ndim == 1 else indices).long().contiguous()
+        coordinates = (indices[None] if indices.ndim == 1 else indices).contiguous()
+        is_narrow = coordinates.dtype is torch.int32 and compact.suits(coordinates.shape[1], coordinates.device)
+        if not (is_narrow and len(coordinates) and compact.fits(shape or ())):
+            coordinates = coordinates.long()
         if shape is not None and len(shape) != coordinates.shape[0]:
             raise InputError(f"{argument} has {coordinates.shape[0]} rows, for a shape of {len(shape)} dims")
         if coordinates.is_meta and shape is not None:
@@ -191,13 +275,15 @@ class Pattern(Structure):
         dims, entries = coordinates.shape
         if not dims or not entries:
             return cls(coordinates, (0,) * dims if shape is None else shape, entries <= 1)
-        lows, highs, canonical = kernels_for(coordinates.device).keys.survey(coordinates)
+        lows, highs, canonical, grouped = kernels_for(coordinates.device).keys.survey(coordinates)
         if shape is None:
             shape = tuple(min(high + 1, 2**63 - 1) for high in highs)
         for dim in range(dims):
             axis = "the result" if indices.ndim == 1 else f"row {dim}'s dim"
             checks.in_range(lows[dim], highs[dim], shape[dim], argument, axis)
-        return cls(coordinates, shape, canonical)
+        if coordinates.dtype is torch.int64 or not compact.fits(shape):
+            return cls(coordinates.long(), shape, canonical)
+        return cls(Compact.of(coordinates, shape[0], grouped), shape, canonical)
 
 
 class Mask(Structure):

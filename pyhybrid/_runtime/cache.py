@@ -250,31 +250,8 @@ class _Snapshot(NamedTuple, Generic[T]):
 _BY_TENSOR = Cache()
 
 
-def from_tensor(source: Tensor, key: object, build: Callable[[Tensor], T], versioned: bool = True) -> T:
-    """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged.
-
-    Unless `versioned`, writes to it may not be counted, as with the buffers of a compiled graph.
-
-    Users keep index tensors long after the call, and whole data sets of them. So what hangs on one is the first
-    to go once the caches pass their budget, unless that already happened and the tensor came back soon after.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        return untraced(from_tensor, source, key, build, versioned)
-    source = unwrapped(source)
-    entry = _BY_TENSOR.find(key, (source,))
-    if entry is not None:
-        copy, version, value = entry.value
-        if unchanged(source, copy, version if versioned else None):
-            return value
-    came_back = any(dismissed() is source for dismissed in list(_LEDGER.dismissed))
-    copy = outside_modes(_copy, source)
-    value = outside_modes(build, copy)
-    entry = _BY_TENSOR.store(key, (source,), _Snapshot(copy, version_of(source), value))
-    entry.on_trial = not came_back
-    return value
-
-
-def _copy(source: Tensor) -> Tensor:
+def plain_copy(source: Tensor) -> Tensor:
+    """Return a contiguous copy."""
     return source.clone(memory_format=torch.contiguous_format)
 
 
@@ -300,3 +277,34 @@ def _equal(source: Tensor, copy: Tensor) -> bool:
     if source.is_cpu and source.numel() > 2048:
         return bool((source.numpy() == copy.numpy()).all())  # vectorised, unlike torch.equal
     return torch.equal(source, copy)
+
+
+def from_tensor(
+    source: Tensor,
+    key: object,
+    build: Callable[[Tensor], T],
+    versioned: bool = True,
+    copier: Callable[[Tensor], Tensor] = plain_copy,
+    is_unchanged: Callable[[Tensor, Tensor, int | None], bool] = unchanged,
+) -> T:
+    """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged.
+
+    Unless `versioned`, writes to it may not be counted, as with the buffers of a compiled graph.
+
+    Users keep index tensors long after the call, and whole data sets of them. So what hangs on one is the first
+    to go once the caches pass their budget, unless that already happened and the tensor came back soon after.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(from_tensor, source, key, build, versioned, copier, is_unchanged)
+    source = unwrapped(source)
+    entry = _BY_TENSOR.find(key, (source,))
+    if entry is not None:
+        copy, version, value = entry.value
+        if outside_modes(is_unchanged, source, copy, version if versioned else None):
+            return value
+    came_back = any(dismissed() is source for dismissed in list(_LEDGER.dismissed))
+    copy = outside_modes(copier, source)
+    value = outside_modes(build, copy)
+    entry = _BY_TENSOR.store(key, (source,), _Snapshot(copy, version_of(source), value))
+    entry.on_trial = not came_back
+    return value

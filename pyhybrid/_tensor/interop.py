@@ -39,7 +39,7 @@ def _require_matrix(tensor: HybridTensor[Pattern], name: str) -> None:
 def matrix_parts(tensor: HybridTensor[Pattern], name: str) -> tuple[Tensor, Tensor | None]:
     """Return a copy of the indices, and the values, for a matrix format whose absent entries are zeros."""
     _require_matrix(tensor, name)
-    return tensor._structure.tensor.clone(), tensor._factors(name)
+    return tensor._structure.new_copy(), tensor._factors(name)
 
 
 def to_coo(tensor: HybridTensor[Pattern]) -> Tensor:
@@ -47,7 +47,7 @@ def to_coo(tensor: HybridTensor[Pattern]) -> Tensor:
     if math.prod(tensor.shape) >= 2**63:
         raise InputError(f"the shape {list(tensor.shape)} has more than 2**63 - 1 elements, which torch cannot hold")
     tensor._factors("torch's COO layout")
-    indices = tensor._structure.tensor.clone()
+    indices = tensor._structure.new_copy()
     return torch.sparse_coo_tensor(indices, tensor._stored(), tensor.shape, is_coalesced=True, check_invariants=False)
 
 

@@ -74,7 +74,7 @@ def _check_range(coordinates: Tensor, sizes: Sequence[int], argument: str, axis:
         for row, size in zip(coordinates, sizes, strict=True):
             private.assert_async(((row >= 0) & (row <= size - 1)).all(), f"{argument} is out of range")
     elif coordinates.shape[1]:
-        lows, highs, _ = outside_modes(
+        lows, highs, *_ = outside_modes(
             lambda: kernels_for(coordinates.device).keys.survey(unwrapped(coordinates).contiguous())
         )
         for dim, size in enumerate(sizes):

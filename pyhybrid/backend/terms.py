@@ -33,7 +33,10 @@ def spspmm_ind(ind1: Tensor, dim1: int, ind2: Tensor, dim2: int, is_k2_sorted: b
     left, right = _raw(ind1, "ind1"), _raw(ind2, "ind2")
     dim1, dim2 = checks.dim(dim1, len(left.shape), "dim1"), checks.dim(dim2, len(right.shape), "dim2")
     size = max(left.shape[dim1], right.shape[dim2])
-    left.shape, right.shape = ((*p.shape[:dim], size, *p.shape[dim + 1 :]) for p, dim in ((left, dim1), (right, dim2)))
+    left, right = (
+        Pattern(one.tensor, (*one.shape[:dim], size, *one.shape[dim + 1 :]), one.canonical)
+        for one, dim in ((left, dim1), (right, dim2))
+    )
     pattern, plan = lookup.sparse_result(pairing(len(left.shape), dim1, len(right.shape), dim2, 0), left, right)
     return pattern.tensor, lookup.terms_of(plan).tensor
 

@@ -1,19 +1,31 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
-from pyhybrid._kernels.numba.picking import between, ranges, take, within
+from pyhybrid._kernels.numba.coordinates import compress, equal, narrowed, owners, survey
+from pyhybrid._kernels.numba.picking import between, ranges, spans, take, within
+from pyhybrid._kernels.numba.reaching import path_counts, reached
 from pyhybrid._kernels.numba.rows import reduce_rows
-from pyhybrid._kernels.numba.sorting import group, lookup, sort_runs, survey
+from pyhybrid._kernels.numba.sorting import group, lookup, sort_runs
+from pyhybrid._kernels.numba.streams import list_paths, reduce_stream
 from pyhybrid._kernels.numba.transposing import contiguous
 from pyhybrid._kernels.numba.triangles import triangles
 
 __all__ = [
     "between",
+    "compress",
     "contiguous",
+    "equal",
     "group",
+    "list_paths",
     "lookup",
+    "narrowed",
+    "owners",
+    "path_counts",
     "ranges",
+    "reached",
     "reduce_rows",
+    "reduce_stream",
     "sort_runs",
+    "spans",
     "survey",
     "take",
     "triangles",

@@ -1,18 +1,23 @@
 """Calls compiled loops on tensors."""
 
+import struct
 from array import array
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numba
 import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
 from pyhybrid._kernels import threads
+from pyhybrid._kernels.numba.buffers import length
 from pyhybrid._kernels.numba.compiler import compile_loop
 from pyhybrid._runtime import memory
 
 CPU = torch.device("cpu")
+#: Whether kernels check their bounds.
+CHECKED = bool(numba.config.BOUNDSCHECK)
 # Work is counted in steps of about a nanosecond. Waking a thread costs a few thousand.
 _WORK_FOR_A_THREAD = 10_000
 
@@ -29,6 +34,31 @@ def parts_for(work: int, per_thread: int = 1) -> int:
 def share(count: int, part: int, parts: int) -> tuple[int, int]:
     """Return where a part's equal share of `count` items starts and stops."""
     return count * part // parts, count * (part + 1) // parts
+
+
+@register_jitable(_nrt=False, error_model="numpy")
+def balanced(pointers: Any, part: int, parts: int) -> int:
+    """Return the group at which a part starts, so that parts get equal numbers of groups plus entries."""
+    low, high = 0, length(pointers) - 1
+    goal = (high + pointers[high]) * part // parts
+    while low < high:
+        middle = (low + high) >> 1
+        if middle + pointers[middle] < goal:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@register_jitable(_nrt=False, error_model="numpy")
+def first_at_least(keys: Any, low: int, high: int, key: int) -> int:
+    """Return the first position in the sorted `keys[low:high]` that holds at least `key`, or else `high`."""
+    size = high - low
+    while size > 1:
+        half = size >> 1
+        low += half * (keys[low + half - 1] < key)
+        size -= half
+    return low + (size > 0 and keys[low] < key)
 
 
 def empty(shape: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -77,12 +107,27 @@ class _Variant(NamedTuple):
     owner: object
 
 
-def run(function: Callable[[int], None], block: "array[int]", name: str) -> None:
+def pack(words: "array[int]", arguments: Sequence[Tensor | float | None]) -> None:
+    """Add arguments to the block of a kernel written in `simd`. Those that are None take no word."""
+    for argument in arguments:
+        if argument is None:
+            continue
+        if isinstance(argument, int):
+            words.append(argument)
+        elif isinstance(argument, float):
+            words.frombytes(struct.pack("d", argument))
+        else:
+            words.append(argument.data_ptr())
+            if CHECKED:
+                words.append(argument.numel() * (1 + argument.is_complex()))
+
+
+def run(function: Callable[[int], None], block: "array[int]", name: str, most_threads: int | None = None) -> None:
     """Run all parts. The block starts with the next part to claim, the number of parts done, and that of all."""
     parts = block[2]
     if parts == 1:
         function(block.buffer_info()[0])
     else:
-        threads.run(function, block.buffer_info()[0], min(parts, threads.available()))
+        threads.run(function, block.buffer_info()[0], min(parts, most_threads or threads.available()))
     if block[1] != parts:
         raise RuntimeError(f"{name} stopped on an error, such as an index out of bounds")

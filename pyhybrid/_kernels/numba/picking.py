@@ -4,20 +4,22 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
 from pyhybrid._kernels.numba.buffers import length
-from pyhybrid._kernels.numba.launch import CPU, Kernel, empty, parts_for, share
+from pyhybrid._kernels.numba.launch import CPU, Kernel, balanced, empty, first_at_least, parts_for, share
 from pyhybrid._kernels.tables import Bound
-from pyhybrid._kernels.torch.index import pointers_of
 from pyhybrid._kernels.walk import index_dtype
 
 
 def between(coordinates: Tensor, dim: int, low: int, high: int, start: int, stop: int) -> tuple[int, int]:
     """Narrow sorted entries by binary search."""
-    first, last = coordinates.numpy()[dim, low:high].searchsorted((start, stop)).tolist()
+    column = coordinates.numpy()[dim, low:high]
+    # Keys of a wider dtype would have NumPy convert the whole column.
+    first, last = column.searchsorted(np.array((start, stop), column.dtype)).tolist()
     return low + first, low + last
 
 
@@ -68,45 +70,51 @@ def within(coordinates: Tensor, low: int, high: int, bounds: Sequence[Bound]) ->
     found, counts = empty(high - low, index_dtype(high)), empty(parts)
     _allowed(parts, coordinates, low, table, found, counts)
     ends = [0, *itertools.accumulate(counts.tolist())]
-    out, rows = empty((sum(bound[3] for bound in bounds), ends[-1])), empty(ends[-1], found.dtype)
+    out, rows = empty((sum(bound[3] for bound in bounds), ends[-1]), coordinates.dtype), empty(ends[-1], found.dtype)
     _renumber(parts, coordinates, table, found, torch.tensor(ends, device=CPU), out, rows)
     return out, rows
 
 
-@register_jitable(_nrt=False, error_model="numpy")
-def _balanced(pointers: Any, part: int, parts: int) -> int:
-    """Return the run at which a part starts, so that parts get equal numbers of runs plus entries."""
-    low, high = 0, length(pointers) - 1
-    goal = (high + pointers[high]) * part // parts
-    while low < high:
-        middle = (low + high) >> 1
-        if middle + pointers[middle] < goal:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+@Kernel
+def _spans(
+    part: int, parts: int, coordinates: Any, entries: int, pointers: Any, queries: Any, starts: Any, counts: Any
+) -> None:
+    count = length(starts)
+    start, stop = share(count, part, parts)
+    for query in range(start, stop):
+        low, high, known = 0, entries, 0
+        if pointers is not None:
+            low, high, known = pointers[queries[query]], pointers[queries[query] + 1], 1
+        for dim in range(known, length(queries) // count):
+            key, base = queries[dim * count + query], (dim - known) * entries
+            low = first_at_least(coordinates, base + low, base + high, key) - base
+            high = first_at_least(coordinates, base + low, base + high, key + 1) - base
+        starts[query], counts[query] = low, high - low
+
+
+def spans(coordinates: Tensor, pointers: Tensor | None, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the runs of entries that start with given coordinates."""
+    dims, count = queries.shape
+    starts, counts = empty(count), empty(count)
+    searched = coordinates[: dims - (pointers is not None)].contiguous()
+    parts = parts_for(count * (2 + 40 * len(searched)))
+    _spans(parts, searched, coordinates.shape[1], pointers, queries.contiguous(), starts, counts)
+    return starts, counts
 
 
 @Kernel
-def _copy(part: int, parts: int, coordinates: Any, dims: int, starts: Any, pointers: Any, out: Any, rows: Any) -> None:
-    entries, total = length(coordinates) // dims, length(rows)
-    for owner in range(_balanced(pointers, part, parts), _balanced(pointers, part + 1, parts)):
-        begin, end = pointers[owner], pointers[owner + 1]
-        shift = starts[owner] - begin
-        for slot in range(begin, end):
-            out[slot], rows[slot] = owner, slot + shift
-        for dim in range(1, dims):
-            for slot in range(begin, end):
-                out[dim * total + slot] = coordinates[dim * entries + slot + shift]
+def _positions(part: int, parts: int, starts: Any, pointers: Any, rows: Any) -> None:
+    for run in range(balanced(pointers, part, parts), balanced(pointers, part + 1, parts)):
+        shift = starts[run] - pointers[run]
+        for slot in range(pointers[run], pointers[run + 1]):
+            rows[slot] = slot + shift
 
 
-def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Copy runs of entries."""
-    pointers, (dims, entries) = pointers_of(counts), coordinates.shape
-    total = int(pointers[-1])
-    out, rows = empty((dims, total)), empty(total, index_dtype(entries))
-    _copy(parts_for(total * dims), coordinates.contiguous(), dims, starts.contiguous(), pointers, out, rows)
-    return out, rows
+def ranges(starts: Tensor, pointers: Tensor, total: int, entries: int) -> Tensor:
+    """List runs of positions."""
+    rows = empty(total, index_dtype(entries))
+    _positions(parts_for(total // 2 + 4 * starts.shape[0]), starts.contiguous(), pointers, rows)
+    return rows
 
 
 @Kernel

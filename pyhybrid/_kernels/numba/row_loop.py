@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from pyhybrid._kernels.fused import roles_to_find
-from pyhybrid._kernels.numba.simd import INT64, Buffer, Code, Lanes, Variable
+from pyhybrid._kernels.numba.simd import Buffer, Code, Lanes, Variable
 from pyhybrid._kernels.task import SHARED
 from pyhybrid._kernels.walk import Form
 
@@ -60,6 +60,38 @@ class _Axis(NamedTuple):
     strides: list[Lanes]
 
 
+class Parts:
+    """Takes the header of `launch` from the block."""
+
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.next, self.done = code.next_word(), code.next_word()
+        self.count = code.next_integer()
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[Lanes]:
+        """Repeat a block for each part that this thread gets, in rising order, and then end the function."""
+        code = self.code
+        claimed = code.variable(code.increment(self.next))
+        with code.while_below(claimed, self.count) as part:
+            yield part
+            code.increment(self.done)
+            claimed.set(code.increment(self.next))
+        code.builder.ret_void()
+
+
+def balanced(code: Code, pointers: Buffer, count: Lanes, part: Lanes, parts: Lanes) -> Lanes:
+    """Return the row at which a part starts, so that parts get equal numbers of rows plus terms."""
+    goal = (count + pointers.load(count)) * part // parts
+    low, high = code.variable(0), code.variable(count)
+    with code.while_below(low, high) as lowest:
+        middle = (lowest + high.get()) >> 1
+        is_before = middle + pointers.load(middle) < goal
+        low.set(is_before.select(middle + 1, lowest))
+        high.set(is_before.select(high.get(), middle))
+    return low.get()
+
+
 class RowLoop:
     """Writes the loop for walks of one form."""
 
@@ -71,8 +103,7 @@ class RowLoop:
         self.roles = roles_to_find(form, role, roles)
         self.items = items
 
-        self.claimed, self.done = code.next_word(), code.next_word()
-        self.parts = code.next_integer()
+        self.parts = Parts(code)
         self.count = code.next_integer()
         self.last_term = code.next_integer() - 1
         self.span = code.integer(1)
@@ -94,33 +125,17 @@ class RowLoop:
 
     def emit(self, body: Callable[[Row], None]) -> None:
         """Finish the function, with `body` writing the code for a row."""
-        code, builder = self.code, self.code.builder
-
-        def claim() -> Lanes:
-            return Lanes(builder, builder.atomic_rmw("add", self.claimed, INT64(1), "monotonic"))
-
-        claimed = code.variable(claim())
-        with code.while_below(claimed, self.parts) as part:
+        with self.parts.claimed() as part:
             begin, end = self._first_item(part), self._first_item(part + 1)
-            cursor = _Cursor(code, self.outer, 1 + len(self.roles))
-            with code.loop(begin, end) as item:
+            cursor = _Cursor(self.code, self.outer, 1 + len(self.roles))
+            with self.code.loop(begin, end) as item:
                 self._item(item, cursor, body)
-            builder.atomic_rmw("add", self.done, INT64(1), "monotonic")
-            claimed.set(claim())
-        builder.ret_void()
 
     def _first_item(self, part: Lanes) -> Lanes:
-        """Return where a part starts. Where it can be known, parts get equal numbers of rows plus terms."""
+        """Return where a part starts. Where it can be known, parts get equal work."""
         if self.pointers is None or self.form.axes is not None or self.items is not Items.ROWS:
-            return self.count * part // self.parts
-        goal = (self.count + self.pointers.load(self.count)) * part // self.parts
-        low, high = self.code.variable(0), self.code.variable(self.count)
-        with self.code.while_below(low, high) as lowest:
-            middle = (lowest + high.get()) >> 1
-            is_before = middle + self.pointers.load(middle) < goal
-            low.set(is_before.select(middle + 1, lowest))
-            high.set(is_before.select(high.get(), middle))
-        return low.get()
+            return self.count * part // self.parts.count
+        return balanced(self.code, self.pointers, self.count, part, self.parts.count)
 
     def _item(self, item: Lanes, cursor: "_Cursor", body: Callable[[Row], None]) -> None:
         code, in_pieces = self.code, self.items is Items.PIECES
@@ -133,8 +148,8 @@ class RowLoop:
             group, *bases = _locate(self.outer, row, cursor.count)[0] if in_pieces else cursor.advance(row)
 
         # Choose the candidates `low` to `high` among the row's.
-        start = _entry(self.pointers, group)
-        high = (_entry(self.pointers, group + 1) - start) * self.span
+        start = entry_of(self.pointers, group)
+        high = (entry_of(self.pointers, group + 1) - start) * self.span
         if self.role in self.masks:
             high = high * self.masks[self.role].load(row)
         if in_pieces:
@@ -149,7 +164,7 @@ class RowLoop:
             @contextlib.contextmanager
             def terms() -> Iterator[Term]:
                 with code.loop(first, stop) as term:
-                    rows = {other: _entry(lists[other], term) for other in self.read}
+                    rows = {other: entry_of(lists[other], term) for other in self.read}
                     coming = {}
                     for other in self.read if self.form.axes is None else ():
                         if (column := self.columns[other]) is not None:
@@ -174,7 +189,7 @@ class RowLoop:
                 run, strides = (last.size - candidate % last.size).at_most(high - candidate), last.strides
             rows = {}
             for other, base, offset in zip(self.roles, bases, offsets[1:], strict=True):
-                column = _entry(self.columns[other], start + listed) if self.form.listed else 0
+                column = entry_of(self.columns[other], start + listed) if self.form.listed else 0
                 rows[other] = base + offset + column
             with code.loop(0, run) as step:
                 slot, allowed = found.get(), code.integer(1)
@@ -189,7 +204,7 @@ class RowLoop:
         return {**lists}, found.get()
 
 
-def _entry(numbers: Buffer | None, position: Lanes) -> Lanes:
+def entry_of(numbers: Buffer | None, position: Lanes) -> Lanes:
     """Read a list. One that is not stored counts up from 0."""
     return position if numbers is None else numbers.load(position)
 

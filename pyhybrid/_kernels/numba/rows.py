@@ -1,26 +1,24 @@
 """Compiles and launches the row loop."""
 
 import platform
-import struct
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-import numba
 import torch
 from torch import Tensor
 
 from pyhybrid._kernels import choice, fused
 from pyhybrid._kernels.expression import ordered
 from pyhybrid._kernels.numba import machine_code, vector_row
-from pyhybrid._kernels.numba.expression_row import ExpressionRow, extents_of
-from pyhybrid._kernels.numba.launch import parts_for, run
+from pyhybrid._kernels.numba.expression_row import ExpressionRow
+from pyhybrid._kernels.numba.launch import CHECKED, pack, parts_for, run
 from pyhybrid._kernels.numba.row_loop import PIECE, Items, RowLoop
 from pyhybrid._kernels.numba.simd import Code
+from pyhybrid._kernels.numba.task_code import extents_of
 from pyhybrid._kernels.task import Coefficients, Operands, Task, per_task
 from pyhybrid._kernels.walk import Form, Walk
 
-_CHECKED = bool(numba.config.BOUNDSCHECK)
 _FLOATS = {torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 if machine_code.has_feature("f16c") or platform.machine() in ("arm64", "aarch64"):
     _FLOATS.add(torch.float16)
@@ -36,7 +34,8 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
 
 
 @per_task
-def _native(task: Task) -> Task:
+def native(task: Task) -> Task:
+    """Return the task with the dtypes that the kernels read and write."""
     return fused.with_dtypes(task, lambda dtype: dtype in _FLOATS or not (dtype.is_floating_point or dtype.is_complex))
 
 
@@ -70,7 +69,7 @@ def _kernel(task: Task, form: Form, items: Items) -> _Kernel:
     lists = form._replace(columns=tuple(form.columns[role] for role in roles))
     key = (task.reduction, task.dtype, *legs, known, lists, items)
     if key not in _FUNCTIONS:
-        code = Code(_CHECKED)
+        code = Code(CHECKED)
         loop = RowLoop(code, form, task.role, task.roles, items)
         loop.emit(ExpressionRow(code, task) if task.roots else vector_row.VectorRow(code, task))
         _FUNCTIONS[key] = machine_code.function_of(code.module)
@@ -100,24 +99,10 @@ def _launch(
     if walk.grid is not None:
         words.extend(fused.grid_numbers(walk, kernel.roles))
         lists += walk.grid.masks
-    _pack(words, lists)
+    pack(words, lists)
     words += kernel.sizes
-    _pack(words, (*results, *operands))
+    pack(words, (*results, *operands))
     run(kernel.function, words, "the row kernel")
 
 
-def _pack(words: "array[int]", arguments: Sequence[Tensor | float | None]) -> None:
-    for argument in arguments:
-        if argument is None:
-            continue
-        if isinstance(argument, int):
-            words.append(argument)
-        elif isinstance(argument, float):
-            words.frombytes(struct.pack("d", argument))
-        else:
-            words.append(argument.data_ptr())
-            if _CHECKED:
-                words.append(argument.numel() * (1 + argument.is_complex()))
-
-
-_DRIVER = fused.Driver(_launch, PIECE, _native)
+_DRIVER = fused.Driver(_launch, PIECE, native)

@@ -280,6 +280,10 @@ class Code:
         self._words += 1
         return self.builder.gep(self.block, [INT64(self._words - 1)])
 
+    def increment(self, word: ir.Value) -> Lanes:
+        """Add 1 to a word that all threads share, and return what it was."""
+        return Lanes(self.builder, self.builder.atomic_rmw("add", word, INT64(1), "monotonic"))
+
     def next_integer(self) -> Lanes:
         """Take an integer from the block."""
         return Lanes(self.builder, self.builder.load(self.next_word()))

@@ -1,4 +1,4 @@
-"""Checks, sorts and searches keys on the CPU."""
+"""Sorts and searches keys on the CPU."""
 
 from typing import Any
 
@@ -7,40 +7,10 @@ from torch import Tensor
 
 from pyhybrid._kernels.numba.buffers import length
 from pyhybrid._kernels.numba.launch import Kernel, empty, parts_for, share
-from pyhybrid._kernels.tables import Groups, Runs, Survey
+from pyhybrid._kernels.tables import Groups, Runs
 from pyhybrid._kernels.walk import index_dtype
 
 _DIGIT_BITS = 8
-
-
-@Kernel
-def _survey(part: int, parts: int, coordinates: Any, dims: int, facts: Any) -> None:
-    count = length(coordinates) // dims
-    start, stop = share(count, part, parts)
-    slot = part * (2 * dims + 1)
-    for dim in range(dims):
-        low = high = coordinates[dim * count]
-        for entry in range(dim * count + start, dim * count + stop):
-            low, high = min(low, coordinates[entry]), max(high, coordinates[entry])
-        facts[slot + dim], facts[slot + dims + dim] = low, high
-    facts[slot + 2 * dims] = 1
-    for entry in range(max(start, 1), stop):
-        rises = False
-        for position in range((dims - 1) * count + entry, -1, -count):
-            this, previous = coordinates[position], coordinates[position - 1]
-            rises = (this > previous) | ((this == previous) & rises)
-        if not rises:
-            facts[slot + 2 * dims] = 0
-            return
-
-
-def survey(coordinates: Tensor) -> Survey:
-    """Find each dim's extremes, and whether the order is canonical."""
-    dims, parts = coordinates.shape[0], parts_for(coordinates.numel())
-    facts = empty((parts, 2 * dims + 1))
-    _survey(parts, coordinates.contiguous(), dims, facts)
-    columns = list(zip(*facts.tolist(), strict=True))
-    return Survey([*map(min, columns[:dims])], [*map(max, columns[dims:-1])], all(columns[-1]))
 
 
 @Kernel

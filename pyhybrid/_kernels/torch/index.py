@@ -14,18 +14,30 @@ _TRIANGLE_COST = Cost(88, FEWER_TERMS)
 
 
 def survey(coordinates: Tensor) -> Survey:
-    """Find each dim's extremes, and whether the order is canonical."""
+    """Find each dim's extremes, and how far the entries are in order."""
     steps = coordinates.diff(dim=1)
     rises = steps[-1] > 0
     for step in steps.flip(0)[1:]:
         rises = (step > 0) | ((step == 0) & rises)
-    *extremes, canonical = torch.cat([coordinates.amin(1), coordinates.amax(1), rises.all()[None]]).tolist()
-    return Survey(extremes[: len(coordinates)], extremes[len(coordinates) :], bool(canonical))
+    orders = torch.stack([rises.all(), (steps[0] >= 0).all()])
+    *extremes, canonical, grouped = torch.cat([coordinates.amin(1), coordinates.amax(1), orders]).tolist()
+    return Survey(extremes[: len(coordinates)], extremes[len(coordinates) :], bool(canonical), bool(grouped))
 
 
 def pointers_of(counts: Tensor) -> Tensor:
     """Return where each group starts, and then where the last ends."""
     return torch.cat([counts.new_zeros(1, dtype=torch.int64), counts.cumsum(0)])
+
+
+def compress(keys: Tensor, groups: int) -> Tensor:
+    """Return the pointers of sorted keys below `groups`."""
+    bounds = torch.arange(groups + 1, dtype=keys.dtype, device=keys.device)
+    return torch.searchsorted(keys.contiguous(), bounds, out_int32=index_dtype(len(keys)) is torch.int32)
+
+
+def owners(pointers: Tensor, out: Tensor) -> None:
+    """Write each entry's group."""
+    out.copy_(torch.repeat_interleave(pointers.diff(), output_size=len(out)))
 
 
 def _groups(pointers: Tensor, first: Tensor, second: Tensor) -> Groups:
@@ -36,9 +48,8 @@ def _groups(pointers: Tensor, first: Tensor, second: Tensor) -> Groups:
 def group(keys: Tensor, groups: int, first: Tensor, second: Tensor) -> Groups:
     """Order two columns by keys below `groups`, stably."""
     keys, order = keys.sort(stable=True)
-    pointers = torch.searchsorted(keys, torch.arange(groups + 1, dtype=keys.dtype, device=keys.device))
     firsts = first[order]
-    return _groups(pointers, firsts, firsts if second is first else second[order])
+    return _groups(compress(keys, groups), firsts, firsts if second is first else second[order])
 
 
 def sort_runs(keys: Tensor, bound: int) -> Runs:
@@ -108,18 +119,41 @@ def between(coordinates: Tensor, dim: int, low: int, high: int, start: int, stop
 
 def within(coordinates: Tensor, low: int, high: int, bounds: Sequence[Bound]) -> tuple[Tensor, Tensor]:
     """Return the renumbered coordinates of the entries `low` to `high` that the bounds allow, and their positions."""
-    starts, stops, steps, kept = coordinates.new_tensor(bounds).T[..., None]
+    starts, stops, steps, kept = coordinates.new_tensor(bounds, dtype=torch.int64).T[..., None]
     offsets = coordinates[:, low:high] - starts
     rows = ((offsets >= 0) & (offsets < stops - starts) & (offsets % steps == 0)).all(0).nonzero()[:, 0]
     return (offsets[:, rows] // steps)[kept[:, 0] > 0].contiguous(), rows + low
 
 
-def ranges(coordinates: Tensor, starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the `counts[n]` entries from each `starts[n]` on, with `n` as first coordinate, and their positions."""
-    owners, rows = expand(starts, counts)
-    return torch.cat([owners[None], coordinates[1:].index_select(1, rows)]), rows
+def spans(coordinates: Tensor, pointers: Tensor | None, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Return where the sorted entries that start with each of `[dims, count]` queries begin, and how many they are.
+
+    With `pointers` for the first dim, the coordinates lack it.
+    """
+    if pointers is None:
+        low, high = (torch.searchsorted(coordinates[0], queries[0], right=right) for right in (False, True))
+        coordinates = coordinates[1:]
+    else:
+        low, high = pointers[queries[0]].long(), pointers[queries[0] + 1].long()
+    for column, keys in zip(coordinates, queries[1:], strict=False):
+        low, high = (_first_at_least(column, low, high, keys + more) for more in (0, 1))
+    return low, high - low
+
+
+def _first_at_least(column: Tensor, low: Tensor, high: Tensor, keys: Tensor) -> Tensor:
+    """Search for each key in its own sorted range of a column."""
+    for _ in range(len(column).bit_length()):
+        middle = (low + high) >> 1
+        is_before = (low < high) & (column[middle.clamp(max=len(column) - 1)] < keys)
+        low, high = torch.where(is_before, middle + 1, low), torch.where(is_before, high, middle)
+    return low
+
+
+def ranges(starts: Tensor, pointers: Tensor, total: int, entries: int) -> Tensor:
+    """Return `total` positions below `entries`: from each `starts[n]` on, as many as `pointers` gives run `n`."""
+    return expand(starts, pointers.diff())[1]
 
 
 def take(column: Tensor, rows: Tensor, out: Tensor) -> None:
     """Write `column[rows]` to `out`."""
-    torch.index_select(column, 0, rows, out=out)
+    out.copy_(column.index_select(0, rows))

@@ -1,0 +1,134 @@
+"""Checks, copies, compares and compresses coordinates on the CPU."""
+
+from typing import Any
+
+import torch
+from numba.extending import register_jitable
+from torch import Tensor
+
+from pyhybrid._kernels import fused
+from pyhybrid._kernels.numba.buffers import length
+from pyhybrid._kernels.numba.launch import Kernel, balanced, empty, first_at_least, parts_for, share
+from pyhybrid._kernels.tables import Survey
+from pyhybrid._kernels.walk import index_dtype
+
+_UNSORTED, _GROUPED, _CANONICAL = range(3)
+
+
+@register_jitable(_nrt=False, error_model="numpy")
+def _order_of(coordinates: Any, dims: int, start: int, stop: int) -> int:
+    """Compare some entries with those before them. The first two loops are vectorised, and settle most cases."""
+    count = length(coordinates) // dims
+    falls = 0
+    for entry in range(start, stop):
+        falls |= coordinates[entry] < coordinates[entry - 1]
+    if falls:
+        return _UNSORTED
+    second, doubts = min(dims - 1, 1) * count, 0
+    for entry in range(start, stop):
+        is_tied = coordinates[entry] == coordinates[entry - 1]
+        doubts |= is_tied & (coordinates[second + entry] <= coordinates[second + entry - 1])
+    if not doubts:
+        return _CANONICAL
+    for entry in range(start, stop):
+        rises = False
+        for position in range((dims - 1) * count + entry, -1, -count):
+            this, previous = coordinates[position], coordinates[position - 1]
+            rises = (this > previous) | ((this == previous) & rises)
+        if not rises:
+            return _GROUPED
+    return _CANONICAL
+
+
+@Kernel
+def _survey(part: int, parts: int, coordinates: Any, dims: int, facts: Any) -> None:
+    count = length(coordinates) // dims
+    start, stop = share(count, part, parts)
+    slot = part * (2 * dims + 1)
+    for dim in range(dims):
+        low = high = coordinates[dim * count]
+        for entry in range(dim * count + start, dim * count + stop):
+            low, high = min(low, coordinates[entry]), max(high, coordinates[entry])
+        facts[slot + dim], facts[slot + dims + dim] = low, high
+    facts[slot + 2 * dims] = _order_of(coordinates, dims, max(start, 1), stop)
+
+
+def survey(coordinates: Tensor) -> Survey:
+    """Find each dim's extremes, and how far the entries are in order."""
+    dims, parts = coordinates.shape[0], parts_for(coordinates.numel() // 2)
+    facts = empty((parts, 2 * dims + 1))
+    _survey(parts, coordinates.contiguous(), dims, facts)
+    columns = list(zip(*facts.tolist(), strict=True))
+    order = min(columns[-1])
+    return Survey([*map(min, columns[:dims])], [*map(max, columns[dims:-1])], order == _CANONICAL, order != _UNSORTED)
+
+
+@Kernel
+def _narrow(part: int, parts: int, source: Any, out: Any, lost: Any) -> None:
+    start, stop = share(length(source), part, parts)
+    bits = 0
+    for position in range(start, stop):
+        value = source[position]
+        out[position] = value
+        bits |= value
+    lost[part] = bits >> 31
+
+
+def narrowed(indices: Tensor) -> Tensor | None:
+    """Return a copy as int32, unless some index is negative or too large for that."""
+    parts = parts_for(indices.numel() // 4)
+    out, lost = empty(tuple(indices.shape), torch.int32), empty(parts)
+    _narrow(parts, fused.flat(indices), out, lost)
+    return None if any(lost.tolist()) else out
+
+
+@Kernel
+def _compare(part: int, parts: int, first: Any, second: Any, differences: Any) -> None:
+    start, stop = share(length(first), part, parts)
+    bits = 0
+    for position in range(start, stop):
+        bits |= first[position] ^ second[position]
+    differences[part] = bits
+
+
+def equal(first: Tensor, second: Tensor) -> bool:
+    """Tell whether indices of one shape, and of any dtypes, are equal."""
+    parts = parts_for(first.numel() // 4)
+    differences = empty(parts)
+    _compare(parts, fused.flat(first), second, differences)
+    return not any(differences.tolist())
+
+
+@Kernel
+def _compress(part: int, parts: int, keys: Any, pointers: Any) -> None:
+    """Let each entry write where its group ends. The last one is right, and an empty group ends with the one before."""
+    low, high = share(length(pointers) - 1, part, parts)
+    start, stop = first_at_least(keys, 0, length(keys), low), first_at_least(keys, 0, length(keys), high)
+    for group in range(low, high):
+        pointers[group + 1] = 0
+    for entry in range(start, stop):
+        pointers[keys[entry] + 1] = entry + 1
+    for group in range(low, high):
+        start = max(start, pointers[group + 1])
+        pointers[group + 1] = start
+    if not part:
+        pointers[0] = 0
+
+
+def compress(keys: Tensor, groups: int) -> Tensor:
+    """Return the pointers of sorted keys below `groups`."""
+    pointers = empty(groups + 1, index_dtype(keys.shape[0]))
+    _compress(parts_for((keys.shape[0] + groups) // 2), keys.contiguous(), pointers)
+    return pointers
+
+
+@Kernel
+def _owners(part: int, parts: int, pointers: Any, out: Any) -> None:
+    for group in range(balanced(pointers, part, parts), balanced(pointers, part + 1, parts)):
+        for entry in range(pointers[group], pointers[group + 1]):
+            out[entry] = group
+
+
+def owners(pointers: Tensor, out: Tensor) -> None:
+    """Write each entry's group."""
+    _owners(parts_for(out.shape[0] // 2 + 4 * pointers.shape[0]), pointers.contiguous(), out)
