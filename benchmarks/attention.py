@@ -10,7 +10,8 @@ from torch import Tensor
 
 from benchmarks.harness import OURS, Row, Workload, compiled, with_backward, without_padding
 from benchmarks.inputs import Source, pointers
-from benchmarks.sparse_products import installed, join_and_filter
+from benchmarks.peers import installed
+from benchmarks.sparse_products import join_and_filter
 from pyhybrid import MaskedTensor, SparseTensor, contract
 
 HEADS, WIDTH = 8, 16

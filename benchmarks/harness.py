@@ -18,9 +18,16 @@ import pyhybrid
 
 Contender = Callable[[], Any]
 OURS = "pyhybrid"
+#: The start of the names of the peers that run on GraphBLAS's own pool of threads.
+GRAPHBLAS = "GraphBLAS"
 #: A row that takes at most this many times its floor has met its target, whatever its peers take.
 NEAR_THE_FLOOR = 1.25
 _FLOOR = "the floor"
+#: How long idle OpenMP threads may spin before they sleep, in seconds.
+_SPINNING = 0.02
+#: A peer that takes over `_SLOW` seconds, and this many times as long as another, is timed only once.
+_HOPELESS = 4
+_SLOW = 0.02
 _RESET_PEAK = Path("/proc/self/clear_refs")
 
 
@@ -35,6 +42,10 @@ class Workload(NamedTuple):
     written: int | None = None
     #: Calls that count as peers but compute something else, such as our own `*` beside another message.
     yardsticks: Mapping[str, Contender] = {}
+    #: Makes this a first call. It runs untimed before each of pyhybrid's calls, and gives it new operands.
+    prepare: Callable[[], None] | None = None
+    #: The most bytes that pyhybrid's call should use.
+    memory_limit: int | None = None
 
 
 class Row(NamedTuple):
@@ -51,29 +62,37 @@ class Row(NamedTuple):
     tolerance: float = 2e-3
     #: A time in seconds that meets the target by itself.
     fast_enough: float = 0.0
+    #: The fewest times that each contender is timed.
+    rounds: int = 7
 
 
 class Measurement(NamedTuple):
     """Median seconds, and peak bytes for pyhybrid and the fastest peer."""
 
     seconds: dict[str, float]
-    peer: str
+    #: None if pyhybrid was timed alone.
+    peer: str | None
     #: pyhybrid's time with no cached plan, once its kernels are compiled.
     first_call: float
     #: The time to read each input and write each output once.
     floor: float
     peak: int
     peer_peak: int
+    memory_limit: int | None = None
 
     @property
-    def ratio(self) -> float:
+    def ratio(self) -> float | None:
         """How many times as fast as the fastest peer pyhybrid is."""
-        return self.seconds[self.peer] / self.seconds[OURS]
+        return None if self.peer is None else self.seconds[self.peer] / self.seconds[OURS]
 
     def verdict(self, target: float | None, fast_enough: float = 0.0) -> str:
-        """Return the target, and unless the ratio reaches it, how the row stands."""
-        if target is None:
-            return ""
+        """Return the targets, and unless they are reached, how the row stands."""
+        verdicts = [] if target is None or self.peer is None else [self._speed_verdict(target, fast_enough)]
+        if self.memory_limit is not None:
+            verdicts.append(f"{self.memory_limit / 1e6:.0f} MB{' missed' if self.peak > self.memory_limit else ''}")
+        return "; ".join(verdicts)
+
+    def _speed_verdict(self, target: float, fast_enough: float) -> str:
         if self.ratio >= target or self.seconds[OURS] <= fast_enough:
             return f"{target}×"
         if self.seconds[OURS] <= NEAR_THE_FLOOR * self.floor:
@@ -91,6 +110,10 @@ def nbytes(*things: Any) -> int:
             total += int(thing.fullmask.expand(thing.shape).sum()) * thing.dtype.itemsize
         elif isinstance(thing, pyhybrid.SparseTensor):
             total += nbytes(thing.values)
+        elif not isinstance(thing, Tensor):
+            total += thing.data.nbytes  # SciPy's
+        elif thing.layout is not torch.strided:
+            total += nbytes(thing.values())
         else:
             total += min(thing.nbytes, thing.untyped_storage().nbytes())
     return total
@@ -116,6 +139,29 @@ def forward_only(forwards: Mapping[str, Callable[..., Any]], *inputs: Tensor) ->
     """Return contenders that call each function on `inputs`."""
     contenders = {name: lambda forward=forward: forward(*inputs) for name, forward in forwards.items()}
     return Workload(contenders, nbytes(inputs))
+
+
+def first_call(
+    ours: Callable[..., Any],
+    operands: Callable[[], Sequence[Any]],
+    peers: Mapping[str, Contender],
+    read: int,
+    written: int | None = None,
+) -> Workload:
+    """Return a workload in which `ours` gets new `operands()` for each call. They are made outside the timing."""
+    current = list(operands())
+
+    def prepare() -> None:
+        current[:] = operands()
+
+    return Workload({OURS: lambda: ours(*current), **peers}, read, written, prepare=prepare)
+
+
+def renewed(tensor: Any) -> Any:
+    """Return a sparse or masked tensor with the same values, on a pattern or mask that no call has met."""
+    if isinstance(tensor, pyhybrid.MaskedTensor):
+        return pyhybrid.MaskedTensor(tensor.data, tensor.mask.clone())
+    return pyhybrid.SparseTensor(tensor.indices.clone(), tensor.values, tensor.shape, fill_value=tensor.fill_value)
 
 
 def without_padding(workload: Workload, padded: Sequence[Tensor], mask: Tensor) -> Workload:
@@ -145,8 +191,13 @@ def check_agreement(row: Row, contenders: Mapping[str, Contender]) -> Any:
     return result
 
 
-def measure(row: Row, device: torch.device, seconds: float, skip: Sequence[str] = ()) -> Measurement:
-    """Run a row for about `seconds`, its contenders in turn. Peers whose names hold one of `skip` are left out."""
+def measure(
+    row: Row, device: torch.device, seconds: float, skip: Sequence[str] = (), alone: bool = False
+) -> Measurement:
+    """Run a row for about `seconds`, its contenders in turn.
+
+    Peers whose names hold one of `skip` are left out. With `alone`, all are, and so the result is not checked.
+    """
     torch.manual_seed(0)
     torch.compiler.reset()
     workload = row.build()
@@ -154,21 +205,26 @@ def measure(row: Row, device: torch.device, seconds: float, skip: Sequence[str] 
     peers = {
         name: call
         for name, call in workload.contenders.items()
-        if name != OURS and not any(word in name for word in skip)
+        if name != OURS and not alone and not any(word in name for word in skip)
     }
-    result = check_agreement(row, {OURS: ours, **peers})
+    result = check_agreement(row, {OURS: ours, **peers}) if peers else ours()
     written = nbytes(result) if workload.written is None else workload.written
     del result
-    peers.update(workload.yardsticks)
-    if not peers:
-        raise ValueError(f"every peer of the row {row.name!r} is skipped")
+    if not alone:
+        peers.update(workload.yardsticks)
+        if not peers:
+            raise ValueError(f"every peer of the row {row.name!r} is skipped")
 
-    medians = _medians({OURS: ours, **peers, _FLOOR: _copy_of(workload.read + written, device)}, device, seconds)
+    calls = {OURS: ours, **peers, _FLOOR: _copy_of(workload.read + written, device)}
+    medians = _medians(calls, device, seconds, row.rounds, workload.prepare)
     floor = medians.pop(_FLOOR)
-    peer = min(peers, key=medians.__getitem__)
+    peer = min(peers, key=medians.__getitem__, default=None)
+    if workload.prepare:
+        _start_afresh(workload.prepare)
     peak = peak_bytes(ours, device)
-    peer_peak = peak_bytes(peers[peer], device)
-    return Measurement(medians, peer, _first_call(ours, device), floor, peak, peer_peak)
+    peer_peak = 0 if peer is None else peak_bytes(peers[peer], device)
+    first = medians[OURS] if workload.prepare else _uncached_seconds(ours, device)
+    return Measurement(medians, peer, first, floor, peak, peer_peak, workload.memory_limit)
 
 
 def _copy_of(traffic: int, device: torch.device) -> Contender:
@@ -178,16 +234,53 @@ def _copy_of(traffic: int, device: torch.device) -> Contender:
     return lambda: target.copy_(source)
 
 
-def _medians(calls: Mapping[str, Contender], device: torch.device, seconds: float) -> dict[str, float]:
-    # Calls of a few microseconds are timed in batches.
-    repeats = {name: max(1, int(3e-4 / warm_seconds(call, device))) for name, call in calls.items()}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+def _medians(
+    calls: Mapping[str, Contender],
+    device: torch.device,
+    seconds: float,
+    rounds: int = 7,
+    prepare: Callable[[], None] | None = None,
+) -> dict[str, float]:
+    previous = OURS
+
+    def sample(name: str, repeats: int = 1) -> float:
+        nonlocal previous
+        if name.startswith(GRAPHBLAS) != previous.startswith(GRAPHBLAS):
+            # GraphBLAS brings its own OpenMP. The idle threads of one pool would take the cores from the other.
+            time.sleep(_SPINNING)
+        previous = name
+        if prepare is None or name == _FLOOR:
+            return warm_seconds(calls[name], device, repeats)
+        return _first_seconds(calls[name], device, prepare if name == OURS else None)
+
+    trials = {name: sample(name) for name in calls}
+    fastest_peer = min((trials[name] for name in calls if name not in (OURS, _FLOOR)), default=0.0)
+    too_slow = max(_HOPELESS * fastest_peer, _SLOW)
+    samples: dict[str, list[float]] = {name: [] for name in calls if name in (OURS, _FLOOR) or trials[name] < too_slow}
     deadline = time.perf_counter() + seconds
     shuffler = random.Random(0)
-    while len(samples[OURS]) < 7 or time.perf_counter() < deadline:
-        for name in shuffler.sample(list(calls), len(calls)):
-            samples[name].append(warm_seconds(calls[name], device, repeats[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    while len(samples[OURS]) < rounds or time.perf_counter() < deadline:
+        for name in shuffler.sample(list(samples), len(samples)):
+            # Calls of a few microseconds are timed in batches.
+            samples[name].append(sample(name, max(1, int(3e-4 / trials[name]))))
+    return trials | {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _start_afresh(prepare: Callable[[], None]) -> None:
+    pyhybrid.clear_caches()
+    prepare()
+
+
+def _first_seconds(call: Contender, device: torch.device, prepare: Callable[[], None] | None) -> float:
+    """Time the second of two calls, each on new operands if it has a way to `prepare` them."""
+    # Part of pyhybrid's result is freed only with its operands, so no contender's is freed on the clock.
+    results: list[Any] = []
+    for _ in range(2):
+        results.clear()
+        if prepare:
+            _start_afresh(prepare)
+        elapsed = _seconds(lambda: results.append(call()), device, 1)
+    return elapsed
 
 
 def warm_seconds(call: Contender, device: torch.device, repeats: int = 1) -> float:
@@ -196,7 +289,7 @@ def warm_seconds(call: Contender, device: torch.device, repeats: int = 1) -> flo
     return _seconds(call, device, repeats)
 
 
-def _first_call(call: Contender, device: torch.device) -> float:
+def _uncached_seconds(call: Contender, device: torch.device) -> float:
     times = []
     for _ in range(3):
         pyhybrid.clear_caches()

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,13 +31,13 @@ class Source:
     """Where the inputs come from.
 
     The molecules are those of a CSV of SMILES, RDKit's own, or without RDKit, random ones of drug size.
-    The network is that of an edge list, or a random one.
+    The networks are those of edge lists, or random ones. The matrices are those of Matrix Market files.
     """
 
-    def __init__(self, path: Path | None, edge_list: Path | None = None) -> None:
+    def __init__(self, path: Path | None, edge_lists: Sequence[Path] = (), matrices: Sequence[Path] = ()) -> None:
         self.path = path
-        self.edge_list = edge_list
-        self.network_name = edge_list.name if edge_list else "a random graph with hubs"
+        self.edge_lists = edge_lists
+        self.matrices = matrices
         self.real = path is not None or importlib.util.find_spec("rdkit") is not None
         self.name = path.name if path else "RDKit's NCI set" if self.real else "random molecule-like graphs"
 
@@ -51,20 +52,22 @@ class Source:
             return [Graph(one.edge_index, one.num_nodes) for one in read_molecules(self.path or DEFAULT_CSV).molecules]
 
     @functools.cached_property
-    def network(self) -> Graph:
-        """One large graph, with sorted, distinct edges in both directions."""
+    def networks(self) -> dict[str, Graph]:
+        """Large graphs by name, with sorted, distinct edges in both directions."""
         with torch.device("cpu"):
-            if self.edge_list is None:
+            if self.edge_lists:
+                return {path.stem: _undirected(_listed_edges(path)) for path in self.edge_lists}
+            return {
+                # As in PubMed: 19,717 nodes, 44,000 citations, and up to about 200 for one node.
+                "random citations": _undirected(_random_edges(19_717, 44_400, 1.1), 19_717),
                 # As in SNAP's Facebook graph: 4,039 nodes, 88,000 friendships, and up to a thousand for one node.
-                draws = torch.rand(2, 90_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-                ends = (draws**1.7 * 4039).long()
-            else:
-                listed = np.loadtxt(self.edge_list, np.int64, comments=("#", "%"), usecols=(0, 1), ndmin=2)
-                ends = torch.from_numpy(listed).T
-            names, ends = ends.unique(return_inverse=True)
-            nodes = len(names)
-            keys = torch.cat([ends[0] * nodes + ends[1], ends[1] * nodes + ends[0]]).unique()
-            return Graph(torch.stack([keys // nodes, keys % nodes]), nodes)
+                "random friendships": _undirected(_random_edges(4039, 93_000, 1.0), 4039),
+            }
+
+    @property
+    def network(self) -> Graph:
+        """The last of the networks."""
+        return list(self.networks.values())[-1]
 
     def padded(self, count: int) -> tuple[Tensor, Tensor]:
         """Return the adjacency matrices of the first molecules, and the mask of their node pairs."""
@@ -89,6 +92,26 @@ class Source:
             return torch.stack([numbers[graph, row], numbers[graph, column]])
 
         return Batch(int(nodes.sum()), indices(adjacency), indices(step @ step @ step))
+
+
+def _listed_edges(path: Path) -> Tensor:
+    """Return the edges of a file, with the nodes numbered from 0."""
+    listed = np.loadtxt(path, np.int64, comments=("#", "%"), usecols=(0, 1), ndmin=2)
+    return torch.from_numpy(listed).T.unique(return_inverse=True)[1]
+
+
+def _random_edges(nodes: int, edges: int, spread: float) -> Tensor:
+    """Return edges between nodes whose degrees are log-normal, with `spread` as the deviation of their logarithms."""
+    generator = torch.Generator().manual_seed(0)
+    weights = (spread * torch.special.ndtri((torch.arange(nodes) + 0.5) / nodes)).exp()
+    shuffled = weights[torch.randperm(nodes, generator=generator)]
+    return torch.multinomial(shuffled, 2 * edges, replacement=True, generator=generator).view(2, edges)
+
+
+def _undirected(ends: Tensor, nodes: int | None = None) -> Graph:
+    nodes = nodes or int(ends.max()) + 1
+    keys = torch.cat([ends[0] * nodes + ends[1], ends[1] * nodes + ends[0]]).unique()
+    return Graph(torch.stack([keys // nodes, keys % nodes]), nodes)
 
 
 def _molecule_like(generator: random.Random) -> Graph:

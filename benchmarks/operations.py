@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from benchmarks.harness import Row, Workload, nbytes, with_backward
+from benchmarks.harness import GRAPHBLAS, Row, Workload, first_call, nbytes, renewed, with_backward
 from benchmarks.inputs import Source, pointers, random_graph
-from benchmarks.sparse_products import installed
+from benchmarks.peers import as_graphblas, as_scipy, comparable, finished, installed, on_the_cpu
 from pyhybrid import SparseTensor
-from pyhybrid._planning.structures import Pattern
 
 
 def _normalised(tensor: Any) -> Any:
@@ -20,16 +18,13 @@ def _normalised(tensor: Any) -> Any:
     return (tensor - low) / (high - low + 1e-8)
 
 
-def _fresh(tensor: SparseTensor) -> SparseTensor:
-    """Return the same tensor without any cached plan."""
-    return tensor._like(Pattern(tensor._structure.tensor, tensor._structure.shape), tensor.values)
-
-
 def _normalisation(fresh: bool) -> Workload:
     x = torch.randn(64, 512, 4096).mul_(torch.rand(64, 512, 4096) < 0.01)
     t = SparseTensor.from_dense(x)
-    contenders = {"pyhybrid": lambda: _normalised(_fresh(t) if fresh else t), "dense torch": lambda: _normalised(x)}
-    return Workload(contenders, nbytes(t, t.indices) if fresh else nbytes(t))
+    peers = {"dense torch": lambda: _normalised(x)}
+    if fresh:
+        return first_call(_normalised, lambda: [renewed(t)], peers, nbytes(t, t.indices))
+    return Workload({"pyhybrid": lambda: _normalised(t), **peers}, nbytes(t))
 
 
 def _softmax(*heads: int) -> Workload:
@@ -44,44 +39,70 @@ def _softmax(*heads: int) -> Workload:
     return with_backward(forms, torch.randn(A.nnz, *heads))
 
 
-def _matrices(count: int, edges: int) -> dict[str, list[Any]]:
-    """Return the same random matrices in each library's best form."""
-    ours = [SparseTensor(random_graph(100_000, edges), None, (100_000, 100_000)) for _ in range(count)]
-    ours = [A.with_values(torch.randn(A.nnz)) for A in ours]
-    forms = {"pyhybrid": ours, "torch.sparse": [A.to_torch_sparse_coo() for A in ours]}
-    if ours[0].device.type == "cpu":
-        forms["SciPy"] = [A.to_scipy() for A in ours]
-        for matrix in forms["SciPy"]:
-            matrix.indices, matrix.indptr = matrix.indices.astype("int32"), matrix.indptr.astype("int32")
-    return forms
+class _Spellings(NamedTuple):
+    """An operation in each library. Each takes a list of matrices and some row numbers, and gives a sorted result."""
+
+    ours: Callable[..., Any]
+    torch: Callable[..., Any]
+    scipy: Callable[..., Any]
+    graphblas: Callable[..., Any]
+    matrices: int = 1
 
 
-def _structural(
-    ours: Callable[..., Any], by_torch: Callable[..., Any], by_scipy: Callable[..., Any], count: int = 1
-) -> Workload:
-    forms = {"pyhybrid": ours, "torch.sparse": by_torch, "SciPy": by_scipy}
-    contenders = {name: partial(forms[name], *parts) for name, parts in _matrices(count, 2_000_000 // count).items()}
-    # Only the entries that are picked must be moved: a value and, as in CSR, one int32 each.
-    result = contenders["pyhybrid"]()
-    size = nbytes(result) + 4 * result.nnz
-    return Workload(contenders, size, size)
+_STRUCTURAL = {
+    "index one row": _Spellings(
+        lambda A, _: A[0][3], lambda A, _: A[0][3], lambda A, _: A[0][3:4], lambda A, _: finished(A[0][3, :])
+    ),
+    "slice rows": _Spellings(
+        lambda A, _: A[0][1000:51_000],
+        lambda A, _: A[0].narrow_copy(0, 1000, 50_000),
+        lambda A, _: A[0][1000:51_000],
+        lambda A, _: finished(A[0][1000:51_000, :]),
+    ),
+    "slice columns": _Spellings(
+        lambda A, _: A[0][:, 1000:11_000],
+        lambda A, _: A[0].narrow_copy(1, 1000, 10_000),
+        lambda A, _: A[0][:, 1000:11_000],
+        lambda A, _: finished(A[0][:, 1000:11_000]),
+    ),
+    "permute": _Spellings(
+        lambda A, _: A[0].T, lambda A, _: A[0].T.coalesce(), lambda A, _: A[0].T.tocsr(), lambda A, _: finished(A[0].T)
+    ),
+    "stack 16": _Spellings(
+        lambda A, _: torch.stack(A),
+        lambda A, _: torch.stack(A),
+        lambda A, _: installed("scipy").sparse.vstack(A),
+        lambda A, _: installed("graphblas").ss.concat([[part] for part in A]).wait(),
+        matrices=16,
+    ),
+    "index 20,000 rows": _Spellings(
+        lambda A, rows: A[0][rows],
+        lambda A, rows: A[0].index_select(0, rows),
+        lambda A, rows: A[0][rows],
+        lambda A, rows: finished(A[0][rows, :]),
+    ),
+}
 
 
-def _gather() -> Workload:
-    rows = torch.randint(100_000, (20_000,))
-    array = rows.numpy(force=True)
-    return _structural(lambda A: A[rows], lambda A: A.index_select(0, rows), lambda A: A[array])
+def csr_bytes(A: SparseTensor) -> int:
+    """Return what must be moved of a tensor's entries: the values and, as in CSR, one int32 each."""
+    return nbytes(A) + 4 * A.nnz
 
 
-def _stack(*matrices: Any) -> Any:
-    return torch.stack(matrices)
-
-
-def _entries(result: Any) -> tuple[Tensor, Tensor]:
-    """Return the flat positions and the values of any library's result."""
-    if not isinstance(result, SparseTensor):
-        result = (SparseTensor.from_torch_sparse_coo if isinstance(result, Tensor) else SparseTensor.from_scipy)(result)
-    return result.flatten().indices.cpu(), result.values.cpu()
+def structural(name: str, first: bool = False, entries: int = 2_000_000) -> Workload:
+    """Return an operation that only moves entries, on the same random matrices in each library's best form."""
+    nodes, spellings = 100_000, _STRUCTURAL[name]
+    patterns = [random_graph(nodes, entries // spellings.matrices) for _ in range(spellings.matrices)]
+    matrices = [SparseTensor(indices, torch.randn(indices.shape[1]), (nodes, nodes)) for indices in patterns]
+    picked = torch.randint(nodes, (20_000,))
+    peers = {"torch.sparse": partial(spellings.torch, [A.to_torch_sparse_coo() for A in matrices], picked)}
+    if on_the_cpu("scipy"):
+        peers["SciPy"] = partial(spellings.scipy, [as_scipy(A) for A in matrices], picked.int().numpy())
+    if on_the_cpu("graphblas"):
+        peers[GRAPHBLAS] = partial(spellings.graphblas, [as_graphblas(A) for A in matrices], picked.numpy())
+    size = csr_bytes(spellings.ours(matrices, picked))
+    workload = first_call(spellings.ours, lambda: [[renewed(A) for A in matrices], picked.clone()], peers, size, size)
+    return workload if first else workload._replace(prepare=None)
 
 
 def rows(source: Source) -> Iterator[Row]:
@@ -97,20 +118,5 @@ def rows(source: Source) -> Iterator[Row]:
     if installed("torch_geometric"):
         yield Row("softmax, 1 million entries, with backward", _softmax, 3, 2)
         yield Row("softmax, 8 heads, with backward", partial(_softmax, 8), 3, 2)
-    if scipy := installed("scipy"):
-        narrow = torch.narrow_copy
-        workloads = {
-            "index one row": (lambda A: A[3], lambda A: A[3], lambda A: A[3:4]),
-            "slice rows": (lambda A: A[1000:51_000], lambda A: narrow(A, 0, 1000, 50_000), lambda A: A[1000:51_000]),
-            "slice columns": (
-                lambda A: A[:, 1000:11_000],
-                lambda A: narrow(A, 1, 1000, 10_000),
-                lambda A: A[:, 1000:11_000],
-            ),
-            "permute": (lambda A: A.T, lambda A: A.T.coalesce(), lambda A: A.T.tocsr()),
-            "permute, fresh plan": (lambda A: _fresh(A).T, lambda A: A.T.coalesce(), lambda A: A.T.tocsr()),
-            "stack 16": (_stack, _stack, lambda *parts: scipy.sparse.vstack(parts), 16),
-        }
-        for name, forms in workloads.items():
-            yield Row(f"{name}, 2 million entries", partial(_structural, *forms), 1, None, _entries)
-        yield Row("index 20,000 rows, 2 million entries", _gather, 1, None, _entries)
+    for name in _STRUCTURAL:
+        yield Row(f"{name}, 2 million entries", partial(structural, name), 1, None, comparable)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from benchmarks.harness import Row, Workload, compiled, forward_only, with_backward, without_padding
 from benchmarks.inputs import Source, pointers
-from benchmarks.sparse_products import CHANNELS, installed
+from benchmarks.peers import installed
+from benchmarks.sparse_products import CHANNELS
 from pyhybrid import MaskedTensor, SparseTensor, coalesce
 
 

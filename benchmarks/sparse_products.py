@@ -1,6 +1,5 @@
 """Products of sparse tensors with each other and with plain ones."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,18 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Row, Workload, compiled, forward_only, nbytes, with_backward
-from benchmarks.inputs import Source, pointers, random_graph
+from benchmarks.inputs import Graph, Source, pointers, random_graph
+from benchmarks.peers import comparable, installed, sparse_times_plain
 from pyhybrid import SparseTensor, contract, spmm
 from pyhybrid._engine import lookup
 from pyhybrid._planning.structures import Pattern
 
 CHANNELS = 128
 Message = Callable[[Tensor, Tensor], Tensor]
-
-
-def installed(package: str) -> Any:
-    """Return an optional peer, or None."""
-    return importlib.import_module(package) if importlib.util.find_spec(package) else None
 
 
 def join_and_filter(left: Tensor, right: Tensor, target: Tensor, nodes: int) -> Tensor:
@@ -103,7 +98,7 @@ def _spmm(nodes: int, edges: int, skew: float, backward: bool) -> Workload:
             column32, x, starts32, mode="sum", per_sample_weights=w, include_last_offset=True
         ),
         "index_add_": lambda w, x: torch.zeros_like(x).index_add_(0, row, w[:, None] * x.index_select(0, column)),
-        "cuSPARSE" if row.is_cuda else "torch CSR": _csr_product(starts32, column32, indices, nodes),
+        "cuSPARSE" if row.is_cuda else "torch CSR": csr_product(starts32, column32, indices, nodes),
     }
     if torch_sparse := installed("torch_sparse"):
         matrix = torch_sparse.SparseTensor(row=row, col=column, sparse_sizes=shape, is_sorted=True).fill_cache_()
@@ -111,7 +106,7 @@ def _spmm(nodes: int, edges: int, skew: float, backward: bool) -> Workload:
     return (with_backward if backward else forward_only)(forms, torch.randn(len(row)), torch.randn(nodes, 64))
 
 
-def _csr_product(starts: Tensor, column: Tensor, indices: Tensor, nodes: int) -> Callable[[Tensor, Tensor], Tensor]:
+def csr_product(starts: Tensor, column: Tensor, indices: Tensor, nodes: int) -> Callable[[Tensor, Tensor], Tensor]:
     """Return torch's CSR product in its best form: with a cached transpose, and a sampled product for the weights."""
     order = indices[1].argsort(stable=True)
     flipped = pointers(indices[1][order], nodes).int(), indices[0][order].int()
@@ -134,6 +129,14 @@ def _csr_product(starts: Tensor, column: Tensor, indices: Tensor, nodes: int) ->
     return Product.apply
 
 
+def times_a_vector(graph: Callable[[], Graph]) -> Workload:
+    """Return the product of a graph's matrix, with scalar weights, and a vector."""
+    indices, nodes = graph()
+    A = SparseTensor(indices.to(torch.get_default_device()), torch.randn(indices.shape[1]), (nodes, nodes))
+    x = torch.randn(nodes)
+    return Workload({"pyhybrid": lambda: A @ x, **sparse_times_plain(A, x)}, nbytes(A, x))
+
+
 def _listed(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result.listed()
 
@@ -150,3 +153,6 @@ def rows(source: Source) -> Iterator[Row]:
     for name, graph in (("uniform", (100_000, 1_000_000, 1.0)), ("hubs", (20_000, 400_000, 3.0))):
         yield Row(f"spmm, scalar weights, {name}, forward", partial(_spmm, *graph, False), 1)
         yield Row(f"spmm, scalar weights, {name}, with backward", partial(_spmm, *graph, True), 2, 1)
+    graphs = {name: partial(source.networks.get, name) for name in source.networks}
+    for name, graph in {"uniform": lambda: Graph(random_graph(100_000, 1_000_000), 100_000), **graphs}.items():
+        yield Row(f"sparse times a vector, {name}", partial(times_a_vector, graph), 1, None, comparable)

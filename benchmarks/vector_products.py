@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.harness import Row, Workload, compiled, forward_only, nbytes, with_backward
 from benchmarks.inputs import Source, random_graph
-from benchmarks.sparse_products import installed
+from benchmarks.peers import installed
 from pyhybrid import Bilinear, SparseTensor, spmm
 
 _CHANNELS, _DEGREES = 32, [0, 1, 2]

@@ -1,0 +1,80 @@
+"""Calls that move entries or compute on indices. All libraries' results are sorted."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import pyhybrid as ph
+from benchmarks.peers import Dense, OnEntries, finished, installed
+from benchmarks.sweep.calls import Forms, call, matrix, new_pattern
+from benchmarks.sweep.cases import Inputs, Mode
+
+
+def _gathered(s: Inputs, move: Callable[[ph.SparseTensor], ph.SparseTensor]) -> Forms:
+    """Return the peer of a backward pass: it knows where `move` takes each entry, and gathers the values."""
+    moved = move(s.A.with_values(torch.arange(s.nnz)))
+    return {"index_select": lambda: OnEntries(moved, s.values.index_select(0, moved.values))}
+
+
+@call("diag", matrix, reads=(), gradients=("values",))
+def _(s: Inputs) -> Forms:
+    @s.precomputed
+    def diagonal() -> tuple[Tensor, Tensor]:
+        entries = (s.row == s.column).nonzero()[:, 0]
+        return s.row[entries], entries
+
+    def plain() -> Tensor:
+        rows, entries = diagonal()
+        return s.zeros(min(s.shape)).index_copy_(0, rows, s.values.index_select(0, entries))
+
+    libraries = s.libraries(lambda A: A.diagonal(), lambda A: Dense(A.diag().wait()))
+    return {"pyhybrid": lambda: s.A.diag(), "index_copy_": plain, **libraries}
+
+
+@call("permute", lambda case: len(case.shape) > 1, gradients=("values",))
+def _(s: Inputs) -> Forms:
+    forms = {"pyhybrid": lambda: s.A.transpose(0, 1)}
+    if s.mode is Mode.BACKWARD:
+        return forms | _gathered(s, lambda A: A.transpose(0, 1))
+    forms |= s.by_sorting(lambda: s.coo[0].transpose(0, 1).coalesce())
+    return forms | s.libraries(lambda A: A.T.tocsr(), lambda A: finished(A.T))
+
+
+@call("index rows", reads=(), gradients=("values",))
+def _(s: Inputs) -> Forms:
+    rows = torch.randperm(s.shape[0])[: s.shape[0] // 3].sort().values
+    given, array = s.argument(rows), rows.numpy(force=True)
+    forms = {"pyhybrid": lambda: s.A[given()]}
+    if s.mode is Mode.BACKWARD:
+        return forms | _gathered(s, lambda A: A[rows])
+    forms |= s.by_sorting(lambda: s.coo[0].index_select(0, rows).coalesce())
+    return forms | s.libraries(lambda A: A[array], lambda A: finished(A[array, :]))
+
+
+@call("cat", reads=("A", "B"))
+def _(s: Inputs) -> Forms:
+    libraries = s.libraries(
+        lambda A, B: installed("scipy").sparse.vstack([A, B]),
+        lambda A, B: installed("graphblas").ss.concat([[A], [B]]).wait(),
+        both=True,
+    )
+    return {"pyhybrid": lambda: torch.cat([s.A, s.B]), "torch.sparse": lambda: torch.cat(s.coo), **libraries}
+
+
+@call("hash and decode", new_pattern, reads=("indices",), caches=False)
+def _(s: Inputs) -> Forms:
+    def plain() -> Tensor:
+        keys = functools.reduce(lambda key, dim: key * s.shape[dim] + s.indices[dim], range(1, len(s.shape)), s.row)
+        return torch.stack(torch.unravel_index(keys, s.shape))
+
+    return {"pyhybrid": lambda: ph.decodehash_tight(ph.indicehash_tight(s.indices, s.shape), s.shape), "torch": plain}
+
+
+@call("ptr2batch", new_pattern, reads=("starts",), caches=False)
+def _(s: Inputs) -> Forms:
+    return {
+        "pyhybrid": lambda: ph.ptr2batch(s.starts, s.nnz),
+        "repeat_interleave": lambda: torch.repeat_interleave(s.starts.diff(), output_size=s.nnz),
+    }
