@@ -228,6 +228,11 @@ class Inputs:
         return SparseTensor(indices, self.random(indices.shape[1]), self.shape)
 
     @functools.cached_property
+    def other_values(self) -> Tensor:
+        """B's values."""
+        return self.B.values
+
+    @functools.cached_property
     def coo(self) -> tuple[Tensor, Tensor]:
         """A and B in torch's COO layout."""
         return self.A.to_torch_sparse_coo(), self.B.to_torch_sparse_coo()

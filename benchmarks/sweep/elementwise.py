@@ -1,22 +1,44 @@
 """Functions of each entry, on one pattern or two."""
 
 import torch
+from torch import Tensor
 
 import pyhybrid as ph
-from benchmarks.peers import finished
+from benchmarks.peers import OnEntries, finished
 from benchmarks.sweep.calls import Forms, call
-from benchmarks.sweep.cases import Inputs
+from benchmarks.sweep.cases import Inputs, Mode
 
 
-@call("+ on two patterns", reads=("A", "B"))
+def _places(s: Inputs, entries: ph.SparseTensor, among: ph.SparseTensor) -> Tensor:
+    """Return where the entries of one tensor are in another, which has them all."""
+    return torch.searchsorted(*(ph.indicehash_tight(X.indices, s.shape) for X in (among, entries)))
+
+
+@call("+ on two patterns", reads=("A", "B"), gradients=("values", "other_values"))
 def _(s: Inputs) -> Forms:
-    forms = {"pyhybrid": lambda: s.A + s.B, "torch.sparse": lambda: (s.coo[0] + s.coo[1]).coalesce()}
+    forms = {"pyhybrid": lambda: s.A + s.B}
+    if s.mode is not Mode.FIRST:
+        union = s.A + s.B
+        left, right = _places(s, s.A, union), _places(s, s.B, union)
+        forms["index_add_"] = lambda: OnEntries(
+            union, s.zeros(union.nnz).index_copy_(0, left, s.values).index_add_(0, right, s.other_values)
+        )
+    if s.mode is not Mode.BACKWARD:
+        forms["torch.sparse"] = lambda: (s.coo[0] + s.coo[1]).coalesce()
     return forms | s.libraries(lambda A, B: A + B, lambda A, B: finished(A.ewise_add(B, "plus")), both=True)
 
 
-@call("spsphadamard", reads=("A",))
+@call("spsphadamard", reads=("A",), gradients=("values", "other_values"))
 def _(s: Inputs) -> Forms:
-    forms = {"pyhybrid": lambda: ph.spsphadamard(s.A, s.B), **s.by_sorting(lambda: (s.coo[0] * s.coo[1]).coalesce())}
+    forms = {"pyhybrid": lambda: ph.spsphadamard(s.A, s.B)}
+    if s.mode is Mode.FIRST:
+        forms |= s.by_sorting(lambda: (s.coo[0] * s.coo[1]).coalesce())
+    else:
+        common = ph.spsphadamard(s.A, s.B)
+        left, right = _places(s, common, s.A), _places(s, common, s.B)
+        forms["index_select"] = lambda: OnEntries(
+            common, s.values.index_select(0, left).mul_(s.other_values.index_select(0, right))
+        )
     return forms | s.libraries(lambda A, B: A.multiply(B), lambda A, B: finished(A.ewise_mult(B, "times")), both=True)
 
 

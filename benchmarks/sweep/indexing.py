@@ -13,7 +13,7 @@ from benchmarks.sweep.cases import Inputs, Mode
 
 
 def _gathered(s: Inputs, move: Callable[[ph.SparseTensor], ph.SparseTensor]) -> Forms:
-    """Return the peer of a backward pass: it knows where `move` takes each entry, and gathers the values."""
+    """Return a peer that knows where `move` takes each entry, and only gathers the values."""
     moved = move(s.A.with_values(torch.arange(s.nnz)))
     return {"index_select": lambda: OnEntries(moved, s.values.index_select(0, moved.values))}
 
@@ -36,9 +36,10 @@ def _(s: Inputs) -> Forms:
 @call("permute", lambda case: len(case.shape) > 1, gradients=("values",))
 def _(s: Inputs) -> Forms:
     forms = {"pyhybrid": lambda: s.A.transpose(0, 1)}
-    if s.mode is Mode.BACKWARD:
-        return forms | _gathered(s, lambda A: A.transpose(0, 1))
-    forms |= s.by_sorting(lambda: s.coo[0].transpose(0, 1).coalesce())
+    if s.mode is Mode.FIRST:
+        forms |= s.by_sorting(lambda: s.coo[0].transpose(0, 1).coalesce())
+    else:
+        forms |= _gathered(s, lambda A: A.transpose(0, 1))
     return forms | s.libraries(lambda A: A.T.tocsr(), lambda A: finished(A.T))
 
 
@@ -53,14 +54,24 @@ def _(s: Inputs) -> Forms:
     return forms | s.libraries(lambda A: A[array], lambda A: finished(A[array, :]))
 
 
-@call("cat", reads=("A", "B"))
+@call("cat", reads=("A", "B"), gradients=("values", "other_values"))
 def _(s: Inputs) -> Forms:
+    forms = {"pyhybrid": lambda: torch.cat([s.A, s.B])}
+    if s.mode is Mode.BACKWARD:
+        # The peer joins the indices and the values by itself, so that its gradients are plain tensors too.
+        others, shift = s.B.indices, torch.tensor([s.shape[0]] + [0] * (len(s.shape) - 1))[:, None]
+
+        def plain() -> Tensor:
+            torch.cat([s.indices, others], 1)[:, s.nnz :].add_(shift)
+            return torch.cat([s.values, s.other_values])
+
+        return forms | {"torch.cat": plain}
     libraries = s.libraries(
         lambda A, B: installed("scipy").sparse.vstack([A, B]),
         lambda A, B: installed("graphblas").ss.concat([[A], [B]]).wait(),
         both=True,
     )
-    return {"pyhybrid": lambda: torch.cat([s.A, s.B]), "torch.sparse": lambda: torch.cat(s.coo), **libraries}
+    return forms | {"torch.sparse": lambda: torch.cat(s.coo), **libraries}
 
 
 @call("hash and decode", new_pattern, reads=("indices",), caches=False)
