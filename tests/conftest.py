@@ -33,3 +33,12 @@ def write(tmp_path):
         return str(path)
 
     return write
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Let small inputs take the routes of large ones: compact patterns, streams, and several parts."""
+    monkeypatch.setattr("pyhybrid._planning.compact.FEWEST_ENTRIES", 1)
+    monkeypatch.setattr("pyhybrid._planning.plan.FEWEST_TO_STREAM", 1)
+    monkeypatch.setattr("pyhybrid._planning.paths._listing_budget", lambda *_: 0)
+    monkeypatch.setattr("pyhybrid._kernels.numba.streams._TERMS_FOR_A_PART", 4)

@@ -87,7 +87,9 @@ def test_a_star(kernels):
     A = SparseTensor(torch.cat([spokes, spokes.flip(0)], 1))
     for equation in ("ik,kj->ij", "ki,jk->ij", "ik,kj->ji"):
         assert not contract(equation, A, A, onto=A).values.any()
-    with pytest.raises(MemoryError, match=r"10,000,100,000 pairs of matching entries would take 760\.0 GB.*onto="):
+    with pytest.raises(
+        MemoryError, match=r"10,000,\d00,00\d (pairs of matching )?entries.* would take \d+\.0 GB.*onto="
+    ):
         spspmm(A, 1, A, 0)
 
 

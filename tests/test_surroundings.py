@@ -10,7 +10,7 @@ import torch
 
 import pyhybrid
 from pyhybrid._kernels import threads
-from pyhybrid._kernels.numba import picking, sorting
+from pyhybrid._kernels.numba import picking, sorting, survey
 from tests.processes import ROOT, run
 
 pytestmark = pytest.mark.cpu_only
@@ -159,11 +159,12 @@ def test_the_index_kernels_take_strided_tensors():
         return torch.stack([tensor, tensor + 100], -1)[..., 0]
 
     coordinates, keys, out = strided([0, 1, 1], [2, 0, 3]), strided(2, 0, 2), torch.empty(2, dtype=torch.int64)
-    assert sorting.survey(coordinates) == ([0, 0], [1, 3], True, True)
+    assert survey(coordinates) == ([0, 0], [1, 3], True, True)
     assert sorting.group(keys, 3, strided(5, 6, 7), keys).first.tolist() == [6, 5, 7]
     assert sorting.sort_runs(keys, 3).distinct.tolist() == [0, 2]
     assert sorting.lookup(strided(1, 2), keys).tolist() == [1, -1, 1]
     assert picking.within(coordinates, 0, 3, [(0, 2, 1, True), (2, 4, 1, True)])[0].tolist() == [[0, 1], [0, 1]]
-    assert picking.ranges(coordinates, strided(1, 0), strided(2, 1))[0].tolist() == [[0, 0, 1], [0, 3, 2]]
+    assert picking.ranges(strided(1, 0), torch.tensor([0, 2, 3]), 3, 3).tolist() == [1, 2, 0]
+    assert [x.tolist() for x in picking.spans(coordinates, None, strided([1, 0], [3, 1]))] == [[2, 0], [1, 0]]
     picking.take(strided(5, 6, 7), strided(2, 0), out)
     assert out.tolist() == [7, 5]

@@ -6,12 +6,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.task import SHARED, Leg, Operands, Task
+from pyhybrid._kernels.task import OUT, SHARED, Leg, Operands, Task, counting, read
 from pyhybrid._kernels.walk import Grid, Walk
 from pyhybrid._runtime import private
 
 #: Returns a tensor in row-major order.
 Copy = Callable[[Tensor], Tensor]
+_EXACT_IN_FLOAT32 = 1 << 24
+_MASKS = Leg(1, torch.float32), Leg(2, torch.float32)
+_PRODUCT_OF_MASKS = Task("sum", (read(0, _MASKS[0]) * read(1, _MASKS[1]),), _MASKS, (Leg(OUT, torch.float32),))
 
 
 def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
@@ -43,6 +46,24 @@ def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
     return by_gemm < by_rows
 
 
+def counts(walk: Walk, task: Task, by_fused_rows: bool, contiguous: Copy) -> Tensor | None:
+    """Count each row's terms as the product of the operands' masks, if that suits."""
+    grid = walk.grid
+    if task is not counting(OUT) or grid is None or len(walk.columns) != 3 or grid.span > _EXACT_IN_FLOAT32:
+        return None
+    product = _PRODUCT_OF_MASKS
+    if not suits(walk, product, by_fused_rows):
+        return None
+    masks = [grid.masks[leg.role] for leg in product.operands]
+    ones = [
+        torch.ones(walk.sizes[leg.role], dtype=torch.float32, device=walk.device)
+        if mask is None
+        else mask.view(torch.uint8).float()
+        for leg, mask in zip(product.operands, masks, strict=True)
+    ]
+    return _multiplied(walk, product, [values[:, None] for values in ones], contiguous, torch.int64)
+
+
 def _fills(walk: Walk, grid: Grid) -> list[float]:
     """Return the share of each role's mask that is True."""
     return walk.remember(
@@ -56,27 +77,35 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, contiguous: Copy) ->
     assert grid is not None and task.factors is not None  # noqa: PT018
     if task.accumulator(0) is torch.int64:
         return None
-    fills, legs = _fills(walk, grid), [task.operands[number] for number in task.factors]
-    roles = (legs[0].role, legs[1].role)
-    matrices = []
-    for number, leg in zip(task.factors, legs, strict=True):
-        values, mask = operands[number], grid.masks[leg.role]
+    fills, rows, is_padded = _fills(walk, grid), [], False
+    for number in task.factors:
+        leg, values = task.operands[number], operands[number]
         assert isinstance(values, Tensor)
-        values = values.to(task.dtype).reshape(-1, task.width(leg))
+        values, mask = values.to(task.dtype).reshape(-1, task.width(leg)), grid.masks[leg.role]
         if mask is not None and fills[leg.role] < 1:
-            values = values.where(mask[:, None], 0)
-        matrices += _unfold(grid, task, leg, roles, values.contiguous(), contiguous)
+            values, is_padded = values.where(mask[:, None], 0), True
+        rows.append(values)
+    out = _multiplied(walk, task, rows, contiguous, result.dtype)
+    # A zero that stands for padding turns an infinity into NaN.
+    return None if is_padded and not out.sum(dtype=task.dtype).isfinite() else out
+
+
+def _multiplied(walk: Walk, task: Task, rows: list[Tensor], contiguous: Copy, dtype: torch.dtype) -> Tensor:
+    """Multiply the factors' rows, which hold zeros as padding."""
+    grid, (result,) = walk.grid, task.results
+    assert grid is not None and task.factors is not None  # noqa: PT018
+    legs = [task.operands[number] for number in task.factors]
+    matrices = []
+    for leg, values in zip(legs, rows, strict=True):
+        matrices += _unfold(grid, task, leg, (legs[0].role, legs[1].role), values.contiguous(), contiguous)
     count = len(grid.outer) + len(grid.inner)
     own = _own_sizes(task, result)
     kept = [*range(len(grid.outer)), *(count + n for n in range(2) if own[n] > 1)]
     with torch.autocast(walk.device.type, enabled=False):
         out = torch.einsum(*matrices, kept)
-    # A zero that stands for padding turns an infinity into NaN.
-    if fills[roles[0]] * fills[roles[1]] < 1 and not out.sum().isfinite():
-        return None
-    out = private.untracked_view(contiguous(out).to(result.dtype), walk.shapes[task.role] + result.shape)
+    out = private.untracked_view(contiguous(out).to(dtype), walk.shapes[task.role] + result.shape)
     mask = grid.masks[task.role]
-    if mask is not None and fills[task.role] < 1:
+    if mask is not None and _fills(walk, grid)[task.role] < 1:
         out.view(walk.rows, -1).masked_fill_(~mask[:, None], 0)
     return out
 

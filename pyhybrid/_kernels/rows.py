@@ -22,8 +22,11 @@ def reduce_rows(kernels: Kernels, walk: Walk | Stream, task: Task, operands: Ope
         return kernels.rows.reduce_stream(walk, task, operands)
     if not (walk.longest and walk.rows and task.heads and all(task.channels)):
         return _without_values(walk, task, operands)
-    if walk.grid is not None and gemm.suits(walk, task, kernels.fused):
-        out = gemm.reduce_rows(walk, task, operands, kernels.rows.contiguous)
+    if walk.grid is not None:
+        if gemm.suits(walk, task, kernels.fused):
+            out = gemm.reduce_rows(walk, task, operands, kernels.rows.contiguous)
+        else:
+            out = gemm.counts(walk, task, kernels.fused, kernels.rows.contiguous)
         if out is not None:
             return [out]
     return kernels.rows.reduce_rows(walk, task, operands)

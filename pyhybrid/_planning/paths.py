@@ -18,8 +18,8 @@ from pyhybrid._planning.plan import ListedPlan, Plan, Rows
 from pyhybrid._planning.structures import AnyStructure, Pattern
 from pyhybrid._runtime import memory
 
-#: So few terms are listed in any case: a call on a list has less to set up.
-FEW_TERMS = 1 << 17
+# So few terms are listed in any case: a call on a list has less to set up.
+_FEW_TERMS = 1 << 17
 _LARGEST = 2**31 - 1
 
 
@@ -111,21 +111,25 @@ def build(
     if target is None:
         require = _refusal(first.pattern.device)
         require(fewest)
-        pointers, found = index.reached(*operands, columns, work, require)
-        if len(found) > _LARGEST:
+        target = index.reached(*operands, columns, work, require)
+        if target is None:
             return None
-        target = Adjacency(pointers.int(), found)
         derived = _pattern_of(target, labels, sizes)
         patterns.insert(OUT, derived)
 
     paths, shapes = Paths(target, *operands, columns, is_restricted, work), [pattern.rows for pattern in patterns]
     plan = PathPlan(shapes, paths, index)
-    if is_restricted or plan.count <= FEW_TERMS:
+    budget = _listing_budget(paths, entries)
+    terms = index.list_paths(paths, budget) if budget or not plan.count else None
+    return (plan if terms is None else _plan_of(shapes, terms, index)), derived
+
+
+def _listing_budget(paths: Paths, entries: int) -> int:
+    """Return how many terms are worth listing at once, for operands with so many entries."""
+    if paths.is_restricted:
         # Where few paths end in the target, their list is small, and later calls need not follow the others again.
-        terms = index.list_paths(paths, max(4 * FEW_TERMS, entries))
-        if terms is not None:
-            return _plan_of(shapes, terms, index), derived
-    return plan, derived
+        return max(4 * _FEW_TERMS, entries)
+    return _FEW_TERMS if paths.work[-1] <= _FEW_TERMS else 0
 
 
 def _refusal(device: torch.device) -> Callable[[int], None]:

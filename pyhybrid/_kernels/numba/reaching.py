@@ -143,8 +143,8 @@ def _list_columns(
 
 def reached(
     first: Adjacency, second: Adjacency, size: int, work: Tensor, require: Callable[[int], None]
-) -> tuple[Tensor, Tensor]:
-    """Return the pointers and the sorted columns, below `size`, of a product.
+) -> Adjacency | None:
+    """Return the entries of a product that has `size` columns, unless they are too many for int32.
 
     `require` is told the number of entries, and raises if they will not fit.
     """
@@ -162,8 +162,10 @@ def reached(
     )
     total = int(_summed(offsets)[-1])
     require(total)
+    if total >= 2**31:
+        return None
     bits = torch.zeros(parts * regions * 4096, dtype=torch.int64, device=CPU)
     flags = [torch.zeros(parts * regions * count, dtype=torch.uint8, device=CPU) for count in (4096, 64)]
     columns = empty(total, torch.int32)
     _list_columns(parts, *operands, bits, *flags, offsets, columns)
-    return offsets, columns
+    return Adjacency(offsets.int(), columns)
