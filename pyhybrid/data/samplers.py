@@ -1,12 +1,13 @@
 """Tuple samplers. Each takes the adjacency matrix of a whole batch, and the number of nodes in each of its graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pyhybrid import checks
+from pyhybrid._engine import lookup
 from pyhybrid._kernels.torch.index import expand
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
@@ -14,13 +15,15 @@ from pyhybrid.checks import InputError
 from pyhybrid.sparse import SparseTensor
 
 Sizes = Sequence[int] | Tensor | None
+#: The numbers of some nodes, or a boolean for every node.
+Roots = Sequence[int] | Set[int] | Tensor
 
 # The peak memory for each tuple, temporaries included. tests/test_batch_memory.py compares them with the process's.
 _BYTES_FOR_A_NEAR_PAIR = 112
 _BYTES_FOR_A_TRIPLE = 68
 _BYTES_FOR_A_PATH = 84
 _BYTES_FOR_A_RESISTANCE = 128
-_FEWER_HOPS = "use fewer hops, or smaller graphs"
+_FEWER_HOPS = "use fewer hops, smaller graphs, or a few roots= at a time"
 
 
 def _edges(A: SparseTensor) -> Pattern:
@@ -38,10 +41,37 @@ def _refusal(bytes_each: int, remedy: str, held: int = 0) -> Callable[[int], Non
     return require
 
 
-def _distances(edges: Tensor, nodes: int, hops: int, require: Callable[[int], None]) -> Tensor:
+def _distances(
+    edges: Tensor, nodes: int, hops: int, require: Callable[[int], None], roots: Tensor | None = None
+) -> Tensor:
     from pyhybrid._kernels.numba import search  # importing Numba takes a while
 
-    return search.distances(edges.cpu(), nodes, min(hops, nodes), require).to(edges.device)
+    return search.distances(edges.cpu(), nodes, min(hops, nodes), require, roots).to(edges.device)
+
+
+def root_numbers(roots: Roots, A: SparseTensor) -> Tensor:
+    """Check a user's roots, and return their numbers on A's device."""
+    nodes = _edges(A).shape[0]
+    given = checks.tensor(sorted(roots) if isinstance(roots, Set) else roots, "roots")
+    if given.dtype is torch.bool:
+        if given.shape != (nodes,):
+            raise InputError(f"roots is a mask of shape {list(given.shape)}; it must be [{nodes}], one for each node")
+        given = given.nonzero()[:, 0]
+    numbers = checks.indices(given, "roots", ("roots",)).to(A.device, torch.int64)
+    if len(numbers):
+        checks.in_range(int(numbers.min()), int(numbers.max()), nodes, "roots", "the nodes")
+    return numbers
+
+
+def edges_from(edges: Tensor, nodes: Tensor) -> Tensor:
+    """Return the positions, among sorted edges, of those that leave some nodes. The others are not read."""
+    starts = torch.searchsorted(edges[0], nodes)
+    return expand(starts, torch.searchsorted(edges[0], nodes, right=True) - starts)[1]
+
+
+def _on_cpu(edges: Pattern) -> Tensor:
+    """Return the edges for a search. Those of a GPU are copied once, and not for each batch of roots."""
+    return edges.tensor if edges.tensor.is_cpu else lookup.remembered(edges, "on the CPU", edges.tensor.cpu)
 
 
 class _Pairs:
@@ -80,6 +110,8 @@ class KHop:
     >>> X = KHop(1)(SparseTensor.from_edge_index([[0, 1], [1, 2]]))
     >>> X.indices.tolist(), X.values.tolist()
     ([[0, 0, 1, 1, 2], [0, 1, 1, 2, 2]], [0, 1, 0, 1, 0])
+    >>> KHop(1)(SparseTensor.from_edge_index([[0, 1], [1, 2]]), roots=[1]).indices.tolist()
+    [[1, 1], [1, 2]]
     """
 
     hops: int = 3
@@ -87,10 +119,12 @@ class KHop:
     def __post_init__(self) -> None:
         checks.size(self.hops, "hops")
 
-    def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
-        """Return the tuples as `[nodes, nodes]`, int64."""
+    def __call__(self, A: SparseTensor, sizes: Sizes = None, *, roots: Roots | None = None) -> SparseTensor:
+        """Return the tuples as `[nodes, nodes]`, int64: all, or those whose `i` is among the `roots`."""
         edges = _edges(A)
-        found = _distances(edges.tensor, edges.shape[0], int(self.hops), _refusal(_BYTES_FOR_A_NEAR_PAIR, _FEWER_HOPS))
+        chosen = None if roots is None else root_numbers(roots, A).unique().cpu()
+        require = _refusal(_BYTES_FOR_A_NEAR_PAIR, _FEWER_HOPS)
+        found = _distances(_on_cpu(edges), edges.shape[0], int(self.hops), require, chosen).to(A.device)
         return SparseTensor(found[:2], found[2].clone(), edges.shape)
 
 
@@ -110,16 +144,18 @@ class EdgeRooted:
     def __post_init__(self) -> None:
         checks.size(self.hops, "hops")
 
-    def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
-        """Return the tuples as `[nodes, nodes, nodes, 2]`, int64."""
+    def __call__(self, A: SparseTensor, sizes: Sizes = None, *, roots: Roots | None = None) -> SparseTensor:
+        """Return the tuples as `[nodes, nodes, nodes, 2]`, int64: all, or those whose `i` is among the `roots`."""
         from pyhybrid._kernels.numba import search  # importing Numba takes a while
 
-        edges, near = _edges(A), KHop(self.hops)(A)
+        edges = _on_cpu(_edges(A))
+        if roots is not None:
+            edges = edges[:, edges_from(edges, root_numbers(roots, A).unique().cpu())].contiguous()
+        near = KHop(self.hops)(A, roots=None if roots is None else edges.flatten())
         pairs, depths = near._structure.tensor.cpu(), near._stored().cpu()
         require = _refusal(_BYTES_FOR_A_TRIPLE, _FEWER_HOPS, held=_BYTES_FOR_A_NEAR_PAIR * near.nnz)
-        nodes = edges.shape[0]
-        triples, values = search.around_edges(edges.tensor.cpu(), pairs, depths, nodes, int(self.hops) + 1, require)
-        return SparseTensor(triples.to(A.device), values.to(A.device), (nodes,) * 3)
+        triples, values = search.around_edges(edges, pairs, depths, int(self.hops) + 1, require)
+        return SparseTensor(triples.to(A.device), values.to(A.device), (A.shape[0],) * 3)
 
 
 @dataclass(frozen=True)
