@@ -77,7 +77,7 @@ def test_fields_of_nodes_and_of_other_pairs_keep_their_order():
     fields = {name: tensor([5, 6]) for name in ("x", "pos", "node_type", "edge_label")}
     batch = Collate()([BACKWARDS | fields | {"num_nodes": 2, "edge_label_index": tensor([[1, 1], [1, 0]])}])
     assert [batch[name].tolist() for name in fields] == [[5, 6]] * 4
-    assert batch.edge_label_index[0].tolist() == [[1, 1], [1, 0]]
+    assert batch.edge_label_index.tolist() == [[1, 1], [1, 0]]
 
 
 def test_no_field_is_hidden():
@@ -140,15 +140,6 @@ def test_increments_reach_only_node_numbers_and_do_not_overflow():
     fields = {"root_index": tensor([1], dtype=torch.int8), "refractive_index": tensor([1.5]), "z": torch.ones(200)}
     batch = Collate()([require("torch_geometric.data").Data(edge_index=tensor([[0], [1]]), **fields)] * 2)
     assert (batch.root_index.tolist(), batch.refractive_index.tolist()) == ([1, 201], [1.5, 1.5])
-
-
-def test_a_bipartite_increment_is_refused():
-    class Bipartite(require("torch_geometric.data").Data):
-        def __inc__(self, key, *arguments, **keywords):
-            return tensor([[2], [3]])
-
-    with pytest.raises(InputError, match="A is square"):
-        Collate()([Bipartite(edge_index=tensor([[0], [2]]), num_nodes=3)])
 
 
 def test_adding_edges_is_alike_in_both_layouts():

@@ -1,31 +1,33 @@
 """Joins graphs into one batch, and takes it apart again."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._runtime import memory
-from pyhybrid._tensor import interop
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
-from pyhybrid.data import edges
-from pyhybrid.data.edges import EdgeOrder, Unreadable
-from pyhybrid.data.fields import Field, join, join_edges, rows_for
-from pyhybrid.data.graphs import Graph, read_graph
+from pyhybrid.data import edges, pyg, trees
+from pyhybrid.data.edges import EdgeOrder
+from pyhybrid.data.fields import Field, Unreadable, join, join_edges, rows_for, stray_number
+from pyhybrid.data.graphs import Axes, Graph, read_graph
+from pyhybrid.data.padding import Padding
 from pyhybrid.data.splitting import diagonal_blocks
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.sparse import SparseTensor
+
+Sampler = Callable[[SparseTensor, Tensor], SparseTensor]
 
 LAYOUTS = ("sparse", "masked")
 #: That of a saved batch. Version 1 saved the attributes as they were, without a number.
 FORMAT_VERSION = 2
 #: A graph's field of one of these names would be mistaken for the batch's own.
 _OWN_NAMES = ("A", "X", "nodes", "sizes")
+_PYG_NAMES = ("batch", "ptr", "num_graphs", "num_nodes")
 _BYTES_FOR_A_NODE = 56
 
 
@@ -39,8 +41,9 @@ class Batch:
     | `X`, the sampler's tuples or None | SparseTensor `[N, N, ...]` | MaskedTensor `[B, n, n, ...]` |
     | `nodes`, each graph's nodes | SparseTensor `[B, N]` | MaskedTensor `[B, n]` |
 
-    `sizes` lists the graphs' node counts. Their other fields, such as `y`, are `batch.y` or `batch["y"]`: joined
-    tensors, and lists of anything else. `edge_index` and the other per-edge fields are in the order of A's entries.
+    `sizes` lists the graphs' node counts, and `batch`, `ptr`, `num_graphs` and `num_nodes` are PyG's. The graphs' other
+    fields, such as `y`, are `batch.y` or `batch["y"]`: joined tensors, and lists of anything else. So are the tuples of
+    named samplers. `edge_index` and the other per-edge fields are in the order of A's entries. A batch is a pytree.
     """
 
     x: Any
@@ -50,8 +53,12 @@ class Batch:
     sizes: list[int]
     #: The graphs' fields with their rows as given, for `unbatch`.
     _fields: dict[str, Field]
-    #: The same fields as the batch shows them.
+    #: The same fields as the batch shows them, the tuples of named samplers, and PyG's attributes.
     _shown: dict[str, Any]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        trees.register(cls)
 
     def __getattr__(self, name: str) -> Any:
         shown = vars(self).get("_shown", {})
@@ -116,25 +123,8 @@ class Batch:
         return self._mapped(lambda tensor: tensor.pin_memory())
 
     def _mapped(self, function: Callable[[Any], Any]) -> Self:
-        # Most tensors are held in two places, and are copied once.
-        copies: dict[int, object] = {}
-
-        def walk(part: Any) -> Any:
-            if isinstance(part, Field):
-                return Field(*map(walk, part))
-            if type(part) in (list, tuple):
-                return type(part)(map(walk, part))
-            if type(part) is dict:
-                return {name: walk(value) for name, value in part.items()}
-            if not isinstance(part, Tensor | HybridTensor):
-                return part
-            if id(part) not in copies:
-                copies[id(part)] = function(part)
-            return copies[id(part)]
-
-        other = object.__new__(type(self))
-        vars(other).update(walk(vars(self)))
-        return other
+        tensors, skeleton = trees.flatten(self)
+        return trees.unflatten(map(function, tensors), skeleton)
 
     def split(self, tensor: Any, dims: int | None = None) -> list[Any]:
         """Cut a tensor over this batch's nodes or tuples into one for each graph, without padding.
@@ -165,13 +155,23 @@ class Batch:
         return graphs
 
 
+trees.register(Batch)
+
+
+def _pyg_attributes(sizes: list[int], device: torch.device) -> dict[str, Any]:
+    """Return what PyG's batches say about their graphs."""
+    counts = torch.tensor([0, *sizes], device=device)
+    owners = torch.repeat_interleave(counts[1:], output_size=sum(sizes))
+    return {"num_nodes": sum(sizes), "num_graphs": len(sizes), "batch": owners, "ptr": counts.cumsum(0)}
+
+
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """Convert the attributes of format version 1, whose edges were unsorted and whose padded `A` was masked."""
     sizes = state["sizes"]
     fields = {name: Field(values, lengths) for name, (values, lengths) in state["_fields"].items()}
     pairs, counts = state["_fields"]["edge_index"]
     fields["edge_index"] = Field(pairs.T, counts, 1, pairs.new_tensor([0, *sizes[:-1]]).cumsum(0))
-    shown = edges.arrange(fields, EdgeOrder(fields["edge_index"], sum(sizes)), sizes)
+    shown = _pyg_attributes(sizes, pairs.device) | edges.arrange(fields, EdgeOrder(fields["edge_index"], sizes))
     state = state | {"_fields": fields, "_shown": shown}
     # Unless the user replaced it, this attribute repeats the field.
     if pairs.is_meta or torch.equal(state["edge_index"], pairs.T):
@@ -186,36 +186,74 @@ class Collate:
     """The `collate_fn` for torch's `DataLoader`: joins graphs into a `Batch`, and samples its tuples.
 
     A graph is a PyG `Data`, a dict or a named tuple, with `edge_index` and any of `num_nodes`, `x`,
-    `edge_attr`, `y` and other fields.
+    `edge_attr`, `y` and other fields. Its sparse tensors and `*_index` fields are joined block-diagonally.
 
     Args:
-        sampler: Such as `KHop(3)`, or any function of the block-diagonal `A` and the graphs' sizes.
+        sampler: Such as `KHop(3)`, or any function of the block-diagonal `A` and the graphs' sizes. Its tuples are
+            `batch.X`. Those of a dict of samplers go by its names.
         layout: `"sparse"` for one block-diagonal graph, or `"masked"` for padded ones.
         edge_fields: All the fields with one row for each edge, other than `edge_attr` and `edge_weight`.
             By default they are known by their names and lengths.
+        node_fields: All the fields that the masked layout pads, other than `x`. By default, those with one row for
+            each node, but for `y`.
+        index_sizes: For an index or a sparse tensor, what each of its rows or sparse dims counts: `"num_nodes"`,
+            `"num_edges"`, a field that is a count or has a row for each thing, or None for what all graphs share.
 
     >>> from pyhybrid.data import Collate, KHop
     >>> Collate(KHop(2), "masked")([{"edge_index": [[0], [1]]}, {"edge_index": [[0, 1], [1, 2]]}])
     Batch(2 graphs, A=[2, 3, 3], X=[2, 3, 3])
     """
 
-    sampler: Callable[[SparseTensor, Tensor], SparseTensor] | None = None
+    sampler: Sampler | Mapping[str, Sampler] | None = None
     layout: str = "sparse"
     edge_fields: Collection[str] | None = None
+    node_fields: Collection[str] | None = None
+    index_sizes: Mapping[str, Sequence[str | None] | str | None] | None = None
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
             raise InputError(f"layout is {self.layout!r}; use one of {', '.join(LAYOUTS)}")
-        if self.sampler is not None and (isinstance(self.sampler, type) or not callable(self.sampler)):
-            raise InputError(f"sampler is {self.sampler!r}; pass an instance, such as KHop(3)")
-        if isinstance(self.edge_fields, str) or not isinstance(self.edge_fields, Collection | None):
-            raise InputError(f"edge_fields is {self.edge_fields!r}; pass a list of names")
+        for name, sampler in self._samplers().items():
+            if isinstance(sampler, type) or not callable(sampler):
+                raise InputError(f"sampler is {sampler!r}; pass an instance, such as KHop(3), or a dict of them")
+            is_taken = name in (*_OWN_NAMES, *_PYG_NAMES, "x") and name != "X"
+            if not isinstance(name, str) or is_taken or hasattr(Batch, name):
+                raise InputError(f"a sampler is named {name!r}; use a string that is not an attribute of every batch")
+        for argument, names in (("edge_fields", self.edge_fields), ("node_fields", self.node_fields)):
+            if isinstance(names, str) or not isinstance(names, Collection | None):
+                raise InputError(f"{argument} is {names!r}; pass a list of names")
+        if both := set(self.edge_fields or ()) & set(self.node_fields or ()):
+            raise InputError(f"{min(both)!r} is in both edge_fields and node_fields; list it in one")
+        self._axes()
+
+    def _samplers(self) -> Mapping[str, Sampler]:
+        if isinstance(self.sampler, Mapping):
+            return self.sampler
+        return {} if self.sampler is None else {"X": self.sampler}
+
+    def _axes(self) -> dict[str, Axes]:
+        """Check `index_sizes`, and return it with a tuple for each field."""
+        if not isinstance(self.index_sizes, Mapping | None):
+            raise InputError(f"index_sizes is {self.index_sizes!r}; pass a dict from fields to what their rows count")
+        found = {}
+        for name, given in (self.index_sizes or {}).items():
+            axes = tuple(given) if isinstance(given, list | tuple) else (given,)
+            if not axes or not all(isinstance(axis, str | None) for axis in axes):
+                raise InputError(f"index_sizes has {given!r} for {name}; pass names, as in ['num_nodes', 'ring_attr']")
+            if name == "edge_index" and (len(axes) != 2 or None in axes):
+                raise InputError(f"index_sizes has {given!r} for edge_index; name its sources and its targets")
+            found[name] = axes
+        return cast(dict[str, Axes], found)
 
     def __call__(self, graphs: Sequence[Any]) -> Batch:
-        """Return the batch."""
-        if isinstance(graphs, Mapping) or hasattr(graphs, "edge_index"):
+        """Return the batch of a list of graphs, or of those in a batch that PyG made."""
+        followed: dict[str, Tensor] = {}
+        if pyg.is_batch(graphs):
+            graphs, followed = pyg.taken_apart(graphs)
+        elif isinstance(graphs, Mapping) or hasattr(graphs, "edge_index"):
             raise InputError("got one graph; pass a list of them")
-        records = [read_graph(graph) for graph in graphs]
+        axes = self._axes()
+        records = [read_graph(graph, axes) for graph in graphs]
         if not records:
             raise InputError("there are no graphs to collate")
         batch = Batch()
@@ -225,22 +263,60 @@ class Collate:
         remedy = "check num_nodes, number each graph's nodes from 0 without gaps, or batch fewer graphs"
         memory.require(_BYTES_FOR_A_NODE * total, device, f"a batch of {total:,} nodes", remedy)
 
-        batch._fields = self._joined(records)
-        order = EdgeOrder(batch._fields["edge_index"], total)
-        batch.x = rows_for(batch._fields.get("x"), "x", batch.sizes, "node")
-        batch.A = _adjacency(batch._fields, order, total)
-        positions = _holding_edge_positions(batch._fields, records, order)
-        batch._shown = edges.arrange(batch._fields, order, batch.sizes, self.edge_fields, positions)
+        fields = self._joined(records)
+        order = EdgeOrder(fields["edge_index"], batch.sizes)
+        batch.x = rows_for(fields.get("x"), "x", batch.sizes, "node")
+        batch.A = _adjacency(fields, order, records[0].is_hypergraph)
+        attributes = _pyg_attributes(batch.sizes, batch.A.device)
+        shown = self._arranged(fields, order, records)
+        sizes, owners = attributes["ptr"].diff(), attributes["batch"]
+        tuples: dict[str, Any] = self._sampled(batch.A, fields, sizes, owners)
 
-        sizes = torch.tensor(batch.sizes, device=batch.A.device)
-        owners = torch.repeat_interleave(sizes)
-        batch.X = None if self.sampler is None else _tuples(self.sampler(batch.A, sizes), owners)
         if self.layout == "masked":
-            _pad(batch, sizes, owners)
+            padding = Padding(sizes)
+            tuples = {name: padding.tuples(X) for name, X in tuples.items()}
+            batch.x = None if batch.x is None else padding.rows(batch.x)
+            batch.A = padding.stack(batch.A, fields["edge_index"])
+            batch.nodes = padding.nodes()
+            for name in fields.keys() - {"x"}:
+                shown[name] = padding.field(name, shown[name], fields, self.node_fields)
         else:
             members = torch.stack([owners, torch.arange(total, device=sizes.device)])
             batch.nodes = SparseTensor(members, None, (len(sizes), total))
+        batch.X = tuples.pop("X", None)
+        # No field is hidden, so a graph's own `batch` takes the place of PyG's.
+        batch._shown = attributes | followed | shown | tuples
+        batch._fields = fields
         return batch
+
+    def _arranged(self, fields: Mapping[str, Field], order: EdgeOrder, graphs: Sequence[Graph]) -> dict[str, Any]:
+        """Return what the sparse layout shows for each field."""
+        of_edges = self.edge_fields
+        of_nodes = {*(self.node_fields or ()), *filter(None, graphs[0].declared.get("edge_index", ()))}
+        if graphs[0].is_hypergraph:
+            # A name with `edge` means the hyperedges here, and not the pairs in `edge_index`.
+            of_edges = of_edges or ()
+            of_nodes.update(edges.WEIGHTS)
+        shown = edges.arrange(fields, order, graphs, of_edges, of_nodes)
+        for name in fields.keys() - {"edge_index"}:
+            if problem := stray_number(name, fields[name], graphs):
+                shown[name] = Unreadable(problem)
+        return shown
+
+    def _sampled(
+        self, A: SparseTensor, fields: Mapping[str, Field], sizes: Tensor, owners: Tensor
+    ) -> dict[str, SparseTensor]:
+        tuples = {}
+        for name, sampler in self._samplers().items():
+            if name in fields:
+                raise InputError(f"a sampler and a field of the graphs are both named {name!r}; rename one")
+            if fields["edge_index"].shapes is not None:
+                raise InputError(
+                    "edge_index is bipartite, and a sampler needs one kind of node; "
+                    "number both sides in one range, or leave out the sampler"
+                )
+            tuples[name] = _tuples(sampler(A, sizes), owners)
+        return tuples
 
     def _joined(self, graphs: Sequence[Graph]) -> dict[str, Field]:
         fields = {}
@@ -256,23 +332,15 @@ class Collate:
         return fields
 
 
-def _adjacency(fields: Mapping[str, Field], order: EdgeOrder, nodes: int) -> SparseTensor:
+def _adjacency(fields: Mapping[str, Field], order: EdgeOrder, is_hypergraph: bool) -> SparseTensor:
     indices = order.taken(fields["edge_index"].values, 1)
     name = "edge_attr" if "edge_attr" in fields else "edge_weight"
-    values = rows_for(fields.get(name), name, order.counts, "edge")
+    values = None if is_hypergraph else rows_for(fields.get(name), name, order.counts, "edge")
     if order.repeats and values is None:
         values = torch.ones(len(order.entries), device=indices.device)
     if order.repeats and values is not None and not values.is_floating_point():
         raise InputError("a graph repeats an edge, and integer attributes cannot be added; merge them with coalesce")
-    return SparseTensor(indices, None if values is None else order.summed(values), (nodes, nodes))
-
-
-def _holding_edge_positions(fields: Mapping[str, Field], graphs: Sequence[Graph], order: EdgeOrder) -> list[str]:
-    """Return the fields that point at edges, and so must follow them to their entries."""
-    if order.unchanged:
-        return []
-    shifted = [name for name, field in fields.items() if field.offsets is not None and name != "edge_index"]
-    return [name for name in shifted if all(graph.increments_by_edges(name) for graph in graphs)]
+    return SparseTensor(indices, None if values is None else order.summed(values), order.shape)
 
 
 def _tuples(result: object, owners: Tensor) -> SparseTensor:
@@ -290,37 +358,3 @@ def _tuples(result: object, owners: Tensor) -> SparseTensor:
             stray = indices[:, owners[row] != roots][:, 0].tolist()
             raise InputError(f"the sampler's tuple {stray} has nodes of two graphs; use the sizes that it is given")
     return X if X.fill_value is None else X.with_fill(None)
-
-
-def _pad(batch: Batch, sizes: Tensor, owners: Tensor) -> None:
-    """Turn a batch into the masked layout."""
-    width = max(batch.sizes)
-    cells = len(batch) * width
-    needed = cells * (8 + _row_bytes(batch.x))
-    if batch.X is not None:
-        dims = batch.X.sparse_dim
-        # The mask is built, and then copied. The entries get new coordinates, which are copied too.
-        needed += cells * width ** (dims - 1) * (2 + _row_bytes(batch.X.values)) + 32 * (dims + 2) * batch.X.nnz
-    what = f"padding {len(batch):,} graphs to {width:,} nodes"
-    memory.require(needed, sizes.device, what, 'use layout="sparse", or smaller batches')
-
-    starts = sizes.cumsum(0) - sizes
-    batch.A = _with_batch_dim(batch.A, owners, starts, width)
-    if batch.X is not None:
-        batch.X = _with_batch_dim(batch.X, owners, starts, width).to_masked()
-    mask = interop.mask_of_lengths(sizes[:, None], [width])
-    batch.nodes = MaskedTensor(mask.to(torch.get_default_dtype()), mask)
-    if batch.x is not None:
-        batch.x = MaskedTensor(interop.unpacked(batch.x, mask), mask)
-
-
-def _row_bytes(values: Tensor | None) -> int:
-    return torch.get_default_dtype().itemsize if values is None else math.prod(values.shape[1:]) * values.itemsize
-
-
-def _with_batch_dim(tuples: SparseTensor, owners: Tensor, starts: Tensor, width: int) -> SparseTensor:
-    """Turn a block-diagonal tensor into a stack of its blocks. The entries keep their order."""
-    indices = tuples._structure.tensor
-    graphs = owners[indices[0]]
-    shape = (len(starts),) + (width,) * len(indices)
-    return SparseTensor(torch.cat([graphs[None], indices - starts[graphs]]), tuples.values, shape)
