@@ -153,7 +153,7 @@ def _join_sparse(name: str, graphs: Sequence[Graph]) -> Field:
         if len(axes) != len(shapes[0]) or axes[0] is None:
             raise InputError(f"{name} has {len(shapes[0])} sparse dims; in index_sizes, name each, and not None first")
         for number, (graph, shape) in enumerate(zip(graphs, shapes, strict=True)):
-            wanted = [graph.count(axis, name) if axis else size for axis, size in zip(axes, shapes[0], strict=True)]
+            wanted = [graph.axis_size(axis, name) if axis else size for axis, size in zip(axes, shapes[0], strict=True)]
             if shape != wanted:
                 raise InputError(f"graph {number} has {name} of sparse shape {shape}, but index_sizes gives {wanted}")
         steps[:, [axis is None for axis in axes]] = 0
@@ -167,7 +167,7 @@ def stray_number(name: str, field: Field, graphs: Sequence[Graph]) -> str | None
     axes = graphs[0].axes(name) if field.offsets is not None and not field.is_sparse else None
     if axes is None or field.offsets is None or STACKED in (field.lengths or ()):
         return None
-    counts = field.offsets.new_tensor([[graph.count(axis, name) for axis in axes] for graph in graphs])
+    counts = field.offsets.new_tensor([[graph.axis_size(axis, name) for axis in axes] for graph in graphs])
     owners = torch.repeat_interleave(counts.new_tensor(field.lengths))
     local = field.values.movedim(field.dim, -1) - field.offsets.view(len(graphs), -1).T[:, owners]
     is_counted = torch.tensor([axis is not None for axis in axes], device=local.device)[:, None]

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Graph(NamedTuple):
             return None
         return _INCIDENCE if name == "hyperedge_index" else ("num_nodes",)
 
-    def count(self, axis: str | None, name: str) -> int:
+    def axis_size(self, axis: str | None, name: str) -> int:
         """Return the size of one axis of the field `name`, or 0 for a shared one."""
         if axis is None:
             return 0
@@ -51,7 +51,7 @@ class Graph(NamedTuple):
         value = self.fields.get(axis, getattr(self.source, axis, None))
         if value is None:
             raise InputError(f"index_sizes counts {name} by {axis!r}, but a graph has only {', '.join(self.fields)}")
-        is_number = axis.startswith("num_") or not (isinstance(value, list | tuple) or getattr(value, "ndim", 0))
+        is_number = axis.startswith("num_") or not isinstance(value, Sized) or getattr(value, "ndim", None) == 0
         return checks.size(value, axis) if is_number else len(value)
 
     def _count_hyperedges(self, name: str) -> int:
@@ -96,7 +96,7 @@ class Graph(NamedTuple):
     def increment(self, name: str) -> int | Tensor:
         """Return what this graph adds to the field in the graphs that follow it."""
         if axes := self.axes(name):
-            counts = [self.count(axis, name) for axis in axes]
+            counts = [self.axis_size(axis, name) for axis in axes]
             return counts[0] if len(axes) == 1 else torch.tensor(counts)[:, None]
         if not self.has_rules:
             return 0
@@ -220,7 +220,7 @@ def _count_nodes(graph: Graph) -> int:
     # A bipartite graph's nodes are its sources.
     axes = graph.declared.get("edge_index", ())
     if axes and axes[0] != "num_nodes":
-        return graph.count(axes[0], "edge_index")
+        return graph.axis_size(axes[0], "edge_index")
     if not axes and graph.has_own_increments:
         step = torch.as_tensor(graph.increment("edge_index")).flatten()
         if len(step) == 2:

@@ -1,6 +1,6 @@
 """Cuts the subgraphs of a few roots out of one large graph."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,8 @@ class Subgraphs(NamedTuple):
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Subgraphs":
         """Return the same on another device."""
-        return self._make(part.to(torch.device(device), non_blocking=non_blocking) for part in self)
+        parts: list[Any] = [part.to(torch.device(device), non_blocking=non_blocking) for part in self]
+        return Subgraphs(*parts)
 
 
 def subgraphs(A: SparseTensor, sampler: KHop | EdgeRooted, roots: Roots) -> Subgraphs:

@@ -24,8 +24,9 @@ def _mapped(part: Any, function: Callable[[Any, str], Any], path: str) -> Any:
         return {name: _mapped(value, function, f"{path}_{name}" if path else name) for name, value in part.items()}
     if type(part) not in (list, tuple, Field):
         return function(part, path)
-    # Lists of sizes are the most of a batch's parts.
-    items = [item if type(item) is int else _mapped(item, function, f"{path}_{n}") for n, item in enumerate(part)]
+    if type(part) is list and all(type(item) is int for item in part):
+        return list(part)  # Lists of sizes are most of a batch's parts, and need no names.
+    items = [_mapped(item, function, f"{path}_{number}") for number, item in enumerate(part)]
     return Field(*items) if type(part) is Field else type(part)(items)
 
 
