@@ -16,10 +16,11 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from ase.neighborlist import neighbor_list
 from options import length, positive
+from readers.files import FileError
+from readers.xyz import Frame, read_frames
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad, silu
 from tqdm import tqdm
-from xyz_frames import Frame, XyzError, read_frames
 
 from pyhybrid import Bilinear, SparseTensor, active_kernels, contract, torch_scatter_reduce
 
@@ -243,7 +244,7 @@ def main(argv: list[str] | None = None) -> None:
     else:
         try:
             frames = read_frames(args.xyz, args.energy_key, args.forces_key)
-        except XyzError as error:
+        except FileError as error:
             sys.exit(f"error: {error}")
     if len(frames) < MIN_FRAMES:
         sys.exit(f"error: too few frames to hold some out: got {len(frames)}, need at least {MIN_FRAMES}")

@@ -6,21 +6,19 @@ relabelling of itself.
 """
 
 import argparse
-import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import networkx as nx
 import torch
 from options import positive
+from readers.files import FileError
+from readers.graph6 import Pair, read_pairs
 from torch import Tensor, nn
 
 import pyhybrid.nn as hnn
 from pyhybrid import spmm
 from pyhybrid.data import Batch, Collate, EdgeRooted, KHop, ShortestPaths
-
-Pair = tuple[nx.Graph, nx.Graph]
 
 LAYERS = (
     hnn.NGNNConv,
@@ -36,38 +34,6 @@ BASELINE = "message passing"
 WIDTH = 16
 #: Two vectors differ if their distance is above this share of the longer one's length. Rounding is near 1e-16.
 THRESHOLD = 1e-11
-
-
-class Graph6Error(ValueError):
-    """The file does not hold pairs of graphs. The message is one line, meant for the user."""
-
-
-def read_pairs(path: str | Path) -> dict[str, Pair]:
-    """Return the pairs on consecutive lines of a graph6 file, named by those lines. Blank lines do not count."""
-    try:
-        # A byte that is not UTF-8 becomes a character that graph6 lacks, so the error below names its line.
-        text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise Graph6Error(f"{path}: {error.strerror}") from None
-    graphs = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if code := line.strip().removeprefix(">>graph6<<").lstrip():
-            graphs.append((number, _graph(code, f"{path}, line {number}")))
-    if not graphs:
-        raise Graph6Error(f"{path}: there are no graphs")
-    if len(graphs) % 2:
-        raise Graph6Error(f"{path}, line {graphs[-1][0]}: this graph has no partner; the file holds {len(graphs)}")
-    return {f"lines {a} and {b}": (g, h) for (a, g), (b, h) in zip(graphs[::2], graphs[1::2], strict=True)}
-
-
-def _graph(code: str, place: str) -> nx.Graph:
-    # networkx would read the characters below "?" as edges.
-    if stray := re.search(r"[^?-~]", code):
-        raise Graph6Error(f"{place}: {stray[0]!a} is not a graph6 character; save one graph a line, as plain text")
-    try:
-        return nx.from_graph6_bytes(code.encode())
-    except (nx.NetworkXError, IndexError):
-        raise Graph6Error(f"{place}: its length does not fit the number of nodes that it starts with") from None
 
 
 def generated_pairs() -> dict[str, Pair]:
@@ -173,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     try:
         pairs = generated_pairs() if args.file is None else read_pairs(args.file)
-    except Graph6Error as error:
+    except FileError as error:
         sys.exit(f"error: {error}")
     torch.manual_seed(args.seed)
     models = {BASELINE: MessagePassing(args.layers)}

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from molecule_csv import ATOM_CATEGORIES, BOND_CATEGORIES, read_molecules
+from readers.molecule_graphs import ATOM_CATEGORIES, BOND_CATEGORIES
+from readers.smiles import read_molecules
 
 MIN_MOLECULES = 10
 #: The number of ZINC's kinds of atom, and of bond. Its bonds count from 1.

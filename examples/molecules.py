@@ -19,11 +19,12 @@ import torch.distributed as dist
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from molecule_csv import DEFAULT_CSV, CsvError
 from molecule_model import ACTIVATIONS, LAYERS, MoleculeGNN
 from molecule_splits import SplitError, Splits, from_csv, from_zinc
 from molecule_training import Recipe, Trainer, place, targets
 from options import length, non_negative, positive, probability
+from readers.files import FileError
+from readers.smiles import DEFAULT_CSV
 
 from pyhybrid import active_kernels
 
@@ -169,7 +170,7 @@ def load(args: argparse.Namespace) -> Splits:
                 found = [from_csv(args.csv, args.target, args.smiles, args.decimal, args.seed, validate=args.keep_best)]
             else:
                 found = [from_zinc(args.zinc)]
-        except (CsvError, SplitError) as error:
+        except (FileError, SplitError) as error:
             problem = f"error: {error}"
     if dist.is_initialized():
         dist.broadcast_object_list(found)

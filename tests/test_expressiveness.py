@@ -87,7 +87,7 @@ def test_ways_to_save_one_file(example, write, text):
         ("Bg\nB1\n", "line 2: '1' is not a graph6 character"),
         ("Bg\n:Fa@x^\n", "line 2: ':' is not"),
         (b"Bg\nB\xe9\n", "line 2: "),
-        (CLEAN.encode("utf-16"), "line 1: "),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_messages(example, write, content, message):

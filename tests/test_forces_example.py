@@ -196,7 +196,7 @@ BAD_FILES = {
     "line 5: expected a frame's number of atoms": "2" + CLEAN[1:],
     "line 1: it announces 4 atoms but lists 3": "4" + CLEAN[1:],
     "line 6: it announces 1 atoms but lists 0": CLEAN[: CLEAN.index("Cl")],
-    "line 6: atom 1 has 6 columns, but Properties in the header sets 7": CLEAN[:-4],
+    "line 6: atom 1 has 6 columns, but the header's Properties sets 7": CLEAN[:-4],
     "line 6: no energy or REF_energy among ['dft']; name the field with --energy-key": CLEAN.replace(
         "energy=-125", "dft=-125"
     ),

@@ -28,7 +28,7 @@ def _beside_the_examples(monkeypatch, tmp_path):
 @pytest.fixture
 def reader():
     require("rdkit")
-    return require("molecule_csv")
+    return require("readers.smiles")
 
 
 @pytest.fixture
@@ -65,6 +65,7 @@ def test_graphs(reader, write):
         "Results,,\nExported,2024\n,,\nsmiles,y,\n\nCCO,1.5,\n,,\nC#N,-2.25,\n\n",
         "smiles , y \n CCO , 15e-1 \nC#N , \N{MINUS SIGN}2.25 \n",
         'name,y,structure\n"ethanol,\ndry",1.5,CCO\nprussic acid,-2.25,C#N\n',
+        "smiles;IC50 (µM);name\r\nCCO;1,5;éthanol\r\nC#N;-2,25;Blausäure\r\n".encode("cp1252"),
     ],
 )
 def test_ways_to_save_one_table(reader, write, text):
@@ -84,6 +85,7 @@ def test_choosing_columns(reader, write, target):
         ("1,125", "0,5", None, [1.125, 0.5]),
         ("1,125", "0.5", None, [1125, 0.5]),
         ("1.125", "1.000,5", None, [1125, 1000.5]),
+        ("1\N{NO-BREAK SPACE}125,5", "1'000", None, [1125.5, 1000]),
         ("1,125", "2", ",", [1.125, 2]),
         ("1,125", "2", ".", [1125, 2]),
     ],
@@ -123,7 +125,7 @@ def column(header, values):
     ],
 )
 def test_identifiers_are_a_target_only_on_request(reader, write, text):
-    with pytest.raises(reader.CsvError, match=r"looks like identifiers; .* --target 2"):
+    with pytest.raises(reader.FileError, match=r"looks like identifiers; .* --target 2"):
         reader.read_molecules(write(text))
     assert len(reader.read_molecules(write(text), 2).molecules) == text.count("C,")
 
@@ -159,7 +161,7 @@ def test_a_bad_first_row_is_not_a_header(reader, write, row):
     ],
 )
 def test_messages(reader, write, content, target, message):
-    with pytest.raises(reader.CsvError, match=re.escape(message)) as caught:
+    with pytest.raises(reader.FileError, match=re.escape(message)) as caught:
         reader.read_molecules(write(content), target)
     assert "\n" not in str(caught.value)
 
@@ -173,7 +175,8 @@ def reported(capsys):
 def test_each_model_reads_the_bonds_and_atoms_in_both_layouts(example, reader, write, layer):
     ethanol, methane, water, ring = reader.read_molecules(write("CCO,1\nC,2\nO,3\nc1ccccc1CCC,4\n")).molecules
     molecules = [ethanol, ethanol._replace(edge_attr=ethanol.edge_attr + 1), methane, water, ring]
-    model = example.MoleculeGNN(layer, reader.ATOM_CATEGORIES, reader.BOND_CATEGORIES, 8, 2, 2).double()
+    graphs = require("readers.molecule_graphs")
+    model = example.MoleculeGNN(layer, graphs.ATOM_CATEGORIES, graphs.BOND_CATEGORIES, 8, 2, 2).double()
     sparse, masked = (model(Collate(model.sampler, layout)(molecules)) for layout in ("sparse", "masked"))
     torch.testing.assert_close(masked, sparse)
     assert sparse.sort().values.diff().min() > 1e-9
