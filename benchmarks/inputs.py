@@ -45,7 +45,7 @@ class Source:
         """All the molecules."""
         if not self.real:
             return [_molecule_like(random.Random(seed)) for seed in range(2048)]
-        from examples.molecule_csv import DEFAULT_CSV, read_molecules
+        from examples.readers.smiles import DEFAULT_CSV, read_molecules
 
         with torch.device("cpu"):
             return [Graph(one.edge_index, one.num_nodes) for one in read_molecules(self.path or DEFAULT_CSV).molecules]
