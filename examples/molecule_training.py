@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from molecule_model import MoleculeGNN
+from parallel import place, summed
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
@@ -48,18 +49,6 @@ class History:
     def best_error(self) -> float:
         """The error on the watched molecules after the best epoch."""
         return self.curve[self.best_epoch - 1][1]
-
-
-def place() -> tuple[int, int]:
-    """Return this process's rank, and the number of processes."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def summed(tensor: Tensor) -> Tensor:
-    """Add a tensor up over the processes, in place."""
-    if dist.is_initialized():
-        dist.all_reduce(tensor)
-    return tensor
 
 
 def targets(molecules: Sequence[Any]) -> Tensor:

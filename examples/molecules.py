@@ -7,10 +7,8 @@ bonds of i. Each layer passes messages in all of these subgraphs at once. To tra
 """
 
 import argparse
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import molecule_checkpoints as checkpoints
@@ -21,8 +19,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from molecule_model import ACTIVATIONS, LAYERS, MoleculeGNN
 from molecule_splits import SplitError, Splits, from_csv, from_zinc
-from molecule_training import Recipe, Trainer, place, targets
+from molecule_training import Recipe, Trainer, targets
 from options import length, non_negative, positive, probability
+from parallel import device, place, processes
 from readers.files import FileError
 from readers.smiles import DEFAULT_CSV
 
@@ -65,21 +64,6 @@ def output_file(text: str) -> Path:
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     return path
-
-
-def device(text: str) -> torch.device:
-    """Parse the name of a device that exists. Under torchrun, `cuda` is the GPU of the process's local rank."""
-    kind, colon, number = text.partition(":")
-    if text == "cpu":
-        return torch.device(text)
-    if kind != "cuda" or (colon and not number.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:NUMBER")
-    if colon and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise argparse.ArgumentTypeError("each process needs a GPU of its own; pass cuda without a number")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        raise argparse.ArgumentTypeError(f"there is no cuda:{index}; torch finds {torch.cuda.device_count()} GPUs")
-    return torch.device(kind, index)
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -145,20 +129,6 @@ def conflict(args: argparse.Namespace) -> str | None:
     if not args.resume and args.checkpoint.exists():
         return f"{args.checkpoint} exists; go on from it with --resume, or remove it"
     return None
-
-
-@contextlib.contextmanager
-def processes(on: torch.device) -> Iterator[None]:
-    """Join the other processes, if torchrun started this one."""
-    if on.type == "cuda":
-        torch.cuda.set_device(on)
-    if dist.is_torchelastic_launched():
-        dist.init_process_group("nccl" if on.type == "cuda" else "gloo")
-    try:
-        yield
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
 
 def load(args: argparse.Namespace) -> Splits:

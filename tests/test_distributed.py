@@ -1,4 +1,4 @@
-"""The molecule example on two processes, which talk over loopback."""
+"""The examples on two processes, which talk over loopback."""
 
 import itertools
 import os
@@ -70,18 +70,33 @@ def test_two_processes_get_the_gradients_of_one(tmp_path):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
 
 
-def test_the_example_under_torchrun(capsys):
-    require("rdkit"), require("matplotlib")
-    Path("chains.csv").write_text("".join(f"{'C' * length},{length}.5\n" for length in range(1, 24)))
-    options = ["--csv", "chains.csv", "--layer", "ppgn", "--epochs", "2", "--width", "8", "--batch-size", "5"]
+def under_torchrun(script, options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, *launcher, ROOT / "examples" / "molecules.py", *options]
+    command = [sys.executable, *launcher, ROOT / "examples" / script, *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr
     assert "processes: 2" in done.stdout
+    return done
+
+
+def test_triangles_under_torchrun(capsys):
+    # The 161 training roots end in a batch of one, so the second process then has no share.
+    options = ["--nodes", "201", "--epochs", "2", "--batch-size", "16"]
+    done = under_torchrun("triangles.py", options)
+    require("triangles").main(options)
+    two, one = (re.findall(r"error:? (\S+)", text) for text in (done.stdout, capsys.readouterr().out))
+    assert len(two) == 3
+    assert list(map(float, two)) == pytest.approx(list(map(float, one)), rel=0.01)
+
+
+def test_the_example_under_torchrun(capsys):
+    require("rdkit"), require("matplotlib")
+    Path("chains.csv").write_text("".join(f"{'C' * length},{length}.5\n" for length in range(1, 24)))
+    options = ["--csv", "chains.csv", "--layer", "ppgn", "--epochs", "2", "--width", "8", "--batch-size", "5"]
+    done = under_torchrun("molecules.py", options)
     assert Path("learning_curve.png").exists()
 
     require("molecules").main(options)

@@ -57,6 +57,8 @@ def test_graphs(reader, write):
     [
         "smiles,y\nCCO,1.5\nC#N,-2.25\n",
         "CCO,1.5\nC#N,-2.25",
+        "CCO,1.5\nC#N,(2.25)",
+        "CCO;1,5\nC#N;2,25-",
         "# Made by hand, with care\nCCO,1.5\n# checked\nC#N,-2.25\n",
         "\ufeffSMILES,Y\r\nCCO,1.5\r\nC#N,-2.25\r\n",
         "smiles;y\nCCO;1,5\nC#N;-2,25\n",

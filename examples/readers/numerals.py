@@ -8,12 +8,14 @@ from .tables import Row
 # Thousands must be grouped in threes. pandas' `thousands=","` does not check that, and reads 1,5 as 15.
 _NUMBER = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}(?P<gap>[, '’])\d{3}((?P=gap)\d{3})*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _PLAIN_SIGNS = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}", "-  ")
+#: Accounting formats write -1.5 as (1.5) or 1.5-.
+_LEDGER_NEGATIVE = re.compile(r"^\((.+)\)$|^(.+)-$")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 def _number(cell: str, decimal: str) -> float | None:
     """Read a number with this decimal mark. The other mark, a space or an apostrophe may group thousands."""
-    cell = cell.translate(_PLAIN_SIGNS)
+    cell = _LEDGER_NEGATIVE.sub(r"-\1\2", cell.translate(_PLAIN_SIGNS))
     if decimal == ",":
         cell = cell.translate(_SWAP_MARKS)
     return float(re.sub("[, '’]", "", cell)) if _NUMBER.fullmatch(cell) else None
