@@ -66,6 +66,7 @@ CONVERSIONS = {
     "coo": torch.Tensor.to_sparse,
     "csr": torch.Tensor.to_sparse_csr,
     "scipy": lambda dense: require("scipy.sparse").csr_array(dense.numpy()),
+    "torch_sparse": lambda dense: require("torch_sparse").SparseTensor.from_dense(dense),
 }
 
 
@@ -106,6 +107,17 @@ def test_a_dicts_indices_are_joined_as_pygs(pyg):
     for name in ("angle_index", "root_index", "batch", "ptr", "num_graphs", "num_nodes"):
         assert_close(getattr(ours, name), getattr(theirs, name))
     assert ours.sample_index == [9] * 3
+
+
+@pytest.mark.parametrize("empty", [[], [[], []], torch.empty(2, 0)])
+def test_an_empty_index_still_shifts_the_next(pyg, empty):
+    graphs = [PAIR | {"pair_index": index} for index in (empty, tensor([[0], [1]]))]
+    for given in (graphs, [pyg.Data(**graph) for graph in graphs]):
+        assert_close(Collate()(given).pair_index, tensor([[2], [3]]))
+
+
+def test_declared_edge_fields_are_not_padded():
+    assert Collate(layout="masked", edge_fields=["time"])([PAIR | {"time": tensor([5, 6])}]).time.tolist() == [6, 5]
 
 
 def test_an_index_never_points_into_another_graph():

@@ -73,6 +73,7 @@ def test_choosing_columns_and_long_numbers(example, write, columns):
         ("a,b\nn/a,3\n1,2\n", "line 2, 'n/a,3', may be a broken edge"),
         (CLEAN + "8\n", "line 5: a node must be a whole number without separators, got ''"),
         (CLEAN + "8 9 10\n", "line 5 has 3 cells, but most have 2"),
+        ("1,2\n#REF!,3\n", "got '#REF!'"),
         ("1;2\n3;1.234\n", "got '1.234'"),
         ("1,2\n3,1.23457E+11\n", "has lost its last digits"),
         ("4 4\n" + CLEAN, "line 1 seems to count the nodes and edges"),

@@ -13,7 +13,8 @@ from torch import Tensor
 from .files import FileError, reading
 from .tables import Row, chosen_column, find_delimiter, folded, listed, split_rows
 
-_COMMENT = re.compile(r'^ *"?(#|%|//).*', re.MULTILINE)
+#: A spreadsheet's #N/A or #REF! is a broken cell, and no comment.
+_COMMENT = re.compile(r'^ *"?(#(?!N/A|[A-Z/0]+[!?])|%|//).*', re.MULTILINE)
 #: NumPy and spreadsheets may save 12 as 1.2e+01 or 12.0.
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][+-]?\d{1,2})?")
 _USUAL_NAMES = (("source", "target"), ("src", "dst"), ("from", "to"), ("u", "v"), ("node1", "node2"))

@@ -278,7 +278,7 @@ class Collate:
             batch.x = None if batch.x is None else padding.rows(batch.x)
             batch.A = padding.stack(batch.A, fields["edge_index"])
             batch.nodes = padding.nodes()
-            for name in fields.keys() - {"x"}:
+            for name in fields.keys() - {"x", *(self.edge_fields or ())}:
                 shown[name] = padding.field(name, shown[name], fields, self.node_fields)
         else:
             members = torch.stack([owners, torch.arange(total, device=sizes.device)])

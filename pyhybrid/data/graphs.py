@@ -38,7 +38,8 @@ class Graph(NamedTuple):
             return None
         if not _is_index(self.fields[name]):
             return None
-        return _INCIDENCE if name == "hyperedge_index" else ("num_nodes",)
+        is_incidence = name == "hyperedge_index" and self.fields[name].shape[:-1] == (2,)
+        return _INCIDENCE if is_incidence else ("num_nodes",)
 
     def axis_size(self, axis: str | None, name: str) -> int:
         """Return the size of one axis of the field `name`, or 0 for a shared one."""
@@ -181,9 +182,9 @@ def _converted(name: str, value: Any, axes: Axes | None) -> object:
     if axes is not None and name != "edge_index":
         return _declared_index(name, value, axes)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return checks.tensor(value, name)
-    if isinstance(value, list) and _is_named_as_index(name):
-        # A list of anything but integers is no index, and stays a list.
+        value = checks.tensor(value, name)
+    # An empty index is often made as floats. A list of anything but integers is no index, and stays a list.
+    if _is_named_as_index(name) and (isinstance(value, list) or (is_plain(value) and not value.numel())):
         with contextlib.suppress(InputError):
             return _declared_index(name, value, ("num_nodes",))
     return value
