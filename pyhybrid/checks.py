@@ -110,7 +110,7 @@ def slice_bounds(item: slice, length: int) -> tuple[int, int, int]:
     except (TypeError, ValueError) as error:
         raise IndexingError(f"{item} cannot index: {error}") from None
     if step < 0:
-        raise IndexingError(f"{item} has a negative step; index with a tensor of positions to reverse a dim")
+        raise IndexingError(f"{item} has a negative step, which must be given as a Python int")
     return start, max(start, stop), step
 
 

@@ -137,6 +137,11 @@ class MaskedTensor(TensorLike[Mask]):
         return spread(self.mask, self.ndim)
 
     @property
+    def fullnegmask(self) -> Tensor:
+        """The opposite of `fullmask`: True at the padding."""
+        return ~self.fullmask
+
+    @property
     def padvalue(self) -> float:
         """What `data` holds under the mask."""
         return self._padvalue

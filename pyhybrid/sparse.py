@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, is_integral
-from pyhybrid._functions import shapes
+from pyhybrid._functions import constructing, diagonals, shapes
 from pyhybrid._functions.methods import TensorLike
 from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import keys
@@ -142,6 +142,59 @@ class SparseTensor(TensorLike[Pattern]):
         points = (x if count == x.ndim else x.flatten(count).any(-1)).nonzero().T
         values = x[tuple(points)] if count else x[None][: points.shape[1]]
         return cls(points, values, x.shape, **options)._filled_with(0)
+
+    @classmethod
+    def eye(
+        cls,
+        n: int,
+        m: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Build the identity matrix, with `n` rows and by default as many columns. `options` go to the constructor.
+
+        >>> SparseTensor.eye(2, 3).to_dense()
+        tensor([[1., 0., 0.],
+                [0., 1., 0.]])
+        """
+        shape = checks.size(n, "n"), checks.size(n if m is None else m, "m")
+        one = torch.ones((), dtype=dtype, device=device)
+        indices = diagonals.coordinates_of(shape, 0, one.device)
+        return cls(indices, one.repeat(min(shape)), shape, **options)
+
+    @classmethod
+    def diags(
+        cls, diagonals: Any, offsets: int | Sequence[int] = 0, shape: Sequence[int] | None = None, **options: Any
+    ) -> Self:
+        """Build a matrix from one diagonal, or from one for each of several `offsets`, as SciPy's `diags_array` does.
+
+        A diagonal is `[length, *dense]`, or one number for all of it. A positive offset is above the main diagonal.
+        Without a `shape`, the matrix is square. `options` go to the constructor.
+
+        >>> SparseTensor.diags([[1, 2], 9], [0, 1]).to_dense()
+        tensor([[1, 9],
+                [0, 2]])
+        """
+        return cls(*constructing.of_diagonals(diagonals, offsets, shape), **options)
+
+    @classmethod
+    def from_csr(
+        cls, crow_indices: Any, col_indices: Any, values: Any = None, shape: Sequence[int] | None = None, **options: Any
+    ) -> Self:
+        """Build a matrix from compressed rows: row `i` has the entries `crow_indices[i]` up to `crow_indices[i + 1]`.
+
+        Columns may be unsorted or repeat. `options` go to the constructor.
+
+        >>> SparseTensor.from_csr([0, 1, 2], [1, 0], [5.0, 7.0]).to_dense()
+        tensor([[0., 5.],
+                [7., 0.]])
+        """
+        indices, sizes = constructing.of_compressed_rows(crow_indices, col_indices, shape)
+        if isinstance(values, Tensor) and not isinstance(col_indices, Tensor):
+            indices = indices.to(values.device)
+        return cls(indices, values, sizes, **options)
 
     @classmethod
     def from_edge_index(

@@ -273,7 +273,7 @@ T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: torch.cumsum(T, 0), TypeError, r"cumsum is not supported.*count as zeros.*to_dense"),
+        (lambda: torch.cummax(T, 0), TypeError, r"cummax is not supported.*count as zeros.*to_dense"),
         (lambda: np.asarray(T), TypeError, "to_dense"),
         (lambda: torch.exp(T, out=torch.ones(2)), InputError, "never change"),
         (lambda: T * T.to_masked(), InputError, "to_masked"),
@@ -288,7 +288,7 @@ T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
         (lambda: T[2], IndexError, "out of range for dim 0"),
         (lambda: T[:, torch.tensor([-3])], IndexError, "out of range for dim 1"),
         (lambda: T[0, 0, 0], IndexError, "names 3 dims"),
-        (lambda: T[::-1], IndexError, "negative step"),
+        (lambda: T[::0], IndexError, "cannot index"),
         (lambda: T[[0, 1], [0, 1, 1]], IndexError, "do not broadcast"),
         (lambda: T[torch.ones(3, dtype=torch.bool)], IndexError, "does not fit"),
         (lambda: T[0.5], InputError, "pass integers"),

@@ -27,7 +27,7 @@ class _Places(NamedTuple):
 def where(condition: Operand, input: Operand = None, other: Operand = None) -> Hybrid:
     """Take `input` where the condition holds, and `other` elsewhere."""
     if input is None or other is None:
-        raise InputError("where needs a condition and two operands; to pick the entries where it holds, index with it")
+        raise InputError("where needs a condition and two operands; to keep the entries where it holds, use .filter")
     return _chosen(torch.where, (condition, input, other), _Places(condition=0, if_true=1, if_false=2))
 
 

@@ -9,7 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyhybrid._functions import choosing, einsum, elementwise, indexing, joining, matrices, shapes, signatures
+from pyhybrid._functions import (
+    blocks,
+    choosing,
+    comparing,
+    diagonals,
+    einsum,
+    elementwise,
+    gathering,
+    indexing,
+    joining,
+    matrices,
+    parts,
+    quantiles,
+    scans,
+    shapes,
+    signatures,
+    sorting,
+    windows,
+)
 from pyhybrid._functions.broadcasting import hybrids_among
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._runtime import private
@@ -32,6 +50,8 @@ _ELEMENTWISE = {
         logaddexp logical_not logical_or logical_xor logit lt maximum minimum nan_to_num ne neg negative not_equal
         ones_like positive pow rad2deg real reciprocal relu remainder round rsqrt selu sgn sigmoid sign signbit sin sinc
         sinh sqrt square tan tanh threshold trunc xlogy zeros_like
+        arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_left_shift bitwise_right_shift conj_physical fix i0
+        logaddexp2 nextafter __lshift__ __rlshift__ __rrshift__ __rshift__
         __eq__ __mod__ __or__ __pow__ __rmod__ __ror__ __rpow__ __rxor__ __xor__
         """,
 }
@@ -140,6 +160,33 @@ def _table() -> dict[Function, Function]:
         (shapes.movedim, [torch.movedim]),
         (shapes.squeeze, [torch.squeeze]),
         (shapes.unsqueeze, [torch.unsqueeze]),
+        (parts.narrow, [torch.narrow]),
+        (parts.chunk, [torch.chunk]),
+        (parts.split, [torch.split]),
+        (parts.expand, [torch.broadcast_to]),
+        (parts.flip, [torch.flip]),
+        (gathering.gather, [torch.gather, Tensor.gather]),
+        (windows.image_to_patches, [F.unfold]),
+        (windows.patches_to_image, [F.fold]),
+        (sorting.sort, [torch.sort]),
+        (sorting.argsort, [torch.argsort]),
+        (sorting.topk, [torch.topk]),
+        (quantiles.median, [torch.median]),
+        (quantiles.quantile, [torch.quantile]),
+        (scans.cumsum, [torch.cumsum]),
+        (scans.cumprod, [torch.cumprod]),
+        (diagonals.diagonal, [torch.diagonal]),
+        (diagonals.triu, [torch.triu]),
+        (diagonals.tril, [torch.tril]),
+        (blocks.block_diag, [torch.block_diag]),
+        (blocks.kron, [torch.kron, Tensor.kron]),
+        (matrices.sparse_mm, [torch.sparse.mm]),
+        (matrices.addmm, [torch.addmm, Tensor.addmm, torch.sparse.addmm]),
+        (comparing.equal, [torch.equal, Tensor.equal]),
+        (comparing.allclose, [torch.allclose, Tensor.allclose]),
+        (signatures.softmin, [F.softmin]),
+        (signatures.count_nonzero, [torch.count_nonzero]),
+        (signatures.one_hot, [F.one_hot]),
     ]
     for operation, functions in operations:
         table |= dict.fromkeys(functions, operation)
@@ -155,7 +202,7 @@ _OPERATORS = {
         Rule.SUM: "add sub",
         Rule.PRODUCT: "mul and_",
         Rule.QUOTIENT: "truediv floordiv",
-        Rule.GENERAL: "mod pow or_ xor eq ne lt le gt ge",
+        Rule.GENERAL: "lshift rshift mod pow or_ xor eq ne lt le gt ge",
     }.items()
     for name in names.split()
 } | {operator.matmul: matrices.matmul}

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -95,13 +96,14 @@ def _on_masks(function: Function, operands: list[Operand], rule: Rule) -> Hybrid
     if rule is not Rule.SUM:
         require_one_kind(operands)
     operands, shape = lined_up(operands)
-    operands = [_dense_if_sparse(part) for part in operands]
+    operands = [dense_if_sparse(part) for part in operands]
     if rule is Rule.UNION:
         return _evaluated(function, *_union(operands, shape), rule)
     return _evaluated(function, *_intersection(operands, shape), rule)
 
 
-def _dense_if_sparse(operand: Operand) -> Operand:
+def dense_if_sparse(operand: Any) -> Any:
+    """Return a sparse operand as a plain tensor, and any other as it is."""
     if isinstance(operand, HybridTensor) and not operand._is_masked:
         return operand.to_dense()
     return operand

@@ -62,7 +62,7 @@ def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> t
     scores = reduce_message(plan, highest_rank, (tensor._stored().detach(), ranks, best), "max")
     stored = scores
     if fill is not None:
-        first = spread(structure.cache.get(("first absent", dim), lambda: _first_absent(structure, dim)), tensor.ndim)
+        first = spread(first_absent(structure, dim), tensor.ndim)
         scores = torch.maximum(scores, ((fill == values) | (fill != fill)) * (size - first))
     if tensor.requires_grad or under_transform():
         own = spread(ranks[(None,) * dim] if isinstance(structure, Mask) else ranks, bare._stored().ndim)
@@ -76,8 +76,12 @@ def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> t
     return values.squeeze(dim), positions.squeeze(dim)
 
 
-def _first_absent(pattern: Pattern, dim: int) -> Tensor:
+def first_absent(pattern: Pattern, dim: int) -> Tensor:
     """Return the first position along `dim` that has no entry, or the dim's size."""
+    return pattern.cache.get(("first absent", dim), lambda: _first_gaps(pattern, dim))
+
+
+def _first_gaps(pattern: Pattern, dim: int) -> Tensor:
     cells = (*pattern.shape[:dim], 1, *pattern.shape[dim + 1 :])
     plan: Any = fills.cell_plan(pattern, cells)
     walk = plan.walk(OUT)

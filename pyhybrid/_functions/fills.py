@@ -37,6 +37,16 @@ def require_small(shape: Sequence[int], *inputs: Tensor | None) -> None:
         )
 
 
+def written_out(tensor: Hybrid, name: str) -> Tensor:
+    """Return a tensor with a fill value as a plain one, for a function that must visit every position."""
+    if not is_small(tensor.shape, tensor._values, tensor._fills()):
+        raise InputError(
+            f"with this fill value, {name} needs the whole shape, {list(tensor.shape)}; call .to_dense() first, "
+            "or .with_fill(None) if only the entries should count"
+        )
+    return tensor.to_dense()
+
+
 def cell_plan(pattern: Pattern, cells: Shape) -> AnyPlan:
     """Return the plan that reduces a pattern over the dims where `cells` is 1."""
     equation = f"{letters(len(cells))}->{narrowed(cells, pattern.shape)}"

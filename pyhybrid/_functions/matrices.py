@@ -8,10 +8,11 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine.broadcast import common_shape
 from pyhybrid._functions import fills, shapes
+from pyhybrid._functions.elementwise import dense_if_sparse
 from pyhybrid._planning.equations import letters
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
-from pyhybrid.contraction import multiply
+from pyhybrid.contraction import contract, multiply
 
 
 def matmul(input: object, other: object) -> Any:
@@ -57,6 +58,35 @@ def _with_dims(name: str, input: object, other: object, dims: tuple[int, int]) -
 def mm(input: object, mat2: object) -> Any:
     """Multiply two matrices."""
     return _with_dims("mm", input, mat2, (2, 2))
+
+
+def sparse_mm(sparse: object, dense: object, reduce: str = "sum") -> Any:
+    """See `torch.sparse.mm`, which can also average each row's terms, or take their extremum."""
+    reduction = checks.reduction(reduce, "reduce")
+    if reduction == "sum":
+        return mm(sparse, dense)
+    a = _operand(sparse)
+    b = _operand(dense)
+    if not isinstance(a, HybridTensor) or not isinstance(b, Tensor) or (a.ndim, b.ndim) != (2, 2):
+        raise InputError(f"with reduce={reduce!r}, mm takes a sparse or masked matrix and a plain one")
+    return contract("ik,k->i", shapes.with_structural(a, 2), b, aggr=reduction)
+
+
+def addmm(input: object, mat1: object, mat2: object, *, beta: complex = 1, alpha: complex = 1) -> Any:
+    """Return `beta * input + alpha * mat1 @ mat2`. As in torch, a `beta` of 0 ignores `input`, even if it has NaN."""
+    product = mm(mat1, mat2)
+    added: Any = _operand(input)
+    if common_shape(added.shape, product.shape, what="shapes") != product.shape:
+        raise InputError(f"input has shape {list(added.shape)}; it must broadcast to {list(product.shape)}")
+    if alpha != 1:
+        product = product * alpha
+    if beta == 0:
+        return product
+    if beta != 1:
+        added = added * beta
+    if isinstance(added, Tensor) or isinstance(product, Tensor):
+        return dense_if_sparse(added) + dense_if_sparse(product)
+    return added + product
 
 
 def bmm(input: object, mat2: object) -> Any:

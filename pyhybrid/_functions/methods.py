@@ -1,4 +1,4 @@
-"""The operators and methods that sparse and masked tensors share with plain ones."""
+"""The operators, Python's protocols and the conversions that sparse and masked tensors share with plain ones."""
 
 import builtins
 import numbers
@@ -12,11 +12,10 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
-from pyhybrid._functions import dispatch, elementwise, indexing, joining, matrices, shapes
+from pyhybrid._functions import dispatch, elementwise, indexing, joining, matrices, parts
 from pyhybrid._functions.elementwise import Rule
-from pyhybrid._functions.reducing_methods import Reducible
-from pyhybrid._runtime import private
-from pyhybrid._tensor.base import Hybrid, HybridTensor, S
+from pyhybrid._functions.torch_methods import WithTorchMethods
+from pyhybrid._tensor.base import H, Hybrid, HybridTensor, S
 from pyhybrid.checks import InputError
 
 Method = Callable[..., Any]
@@ -34,33 +33,15 @@ def _operator(function: Method, rule: Rule, reflected: bool = False) -> Method:
     return method
 
 
-def _method(function: Method) -> Method:
-    """Return the method for one of the functions in the table."""
-    operation = dispatch.OPERATIONS[function]
-
-    def method(self: Hybrid, *arguments: object, **keywords: object) -> Any:
-        if keywords:
-            return operation(self, *arguments, **dispatch.torch_keywords(keywords))
-        return operation(self, *arguments)
-
-    method.__name__ = function.__name__
-    method.__doc__ = f"See `torch.Tensor.{function.__name__}`."
-    return method
-
-
-def _cast(dtype: torch.dtype) -> Method:
-    def method(self: Hybrid) -> Hybrid:
+def _cast(dtype: torch.dtype) -> Callable[[H], H]:
+    def method(self: H) -> H:
         return self.to(dtype)
 
     method.__doc__ = f"Return the values as `{dtype}`."
     return method
 
 
-def _listed(arguments: tuple[Any, ...]) -> Sequence[int]:
-    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
-
-
-class TensorLike(Reducible[S]):
+class TensorLike(WithTorchMethods[S]):
     """Gives sparse and masked tensors the operators, indexing and methods of `torch.Tensor`.
 
     >>> x = SparseTensor.from_dense(torch.tensor([[0.0, 2.0], [-1.0, 0.0]]))
@@ -81,7 +62,7 @@ class TensorLike(Reducible[S]):
         raise TypeError(f"a {type(self).__name__} does not become dense on its own; call .to_dense().numpy()")
 
     def __getitem__(self, key: Any) -> Self:
-        return indexing.getitem(self, key)
+        return parts.getitem(self, key)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -138,26 +119,6 @@ class TensorLike(Reducible[S]):
         """Take the gradients of the only element; see `torch.Tensor.backward`."""
         self._single().backward(*args, **kwargs)
 
-    def reshape(self, *sizes: Any, shape: Any = None) -> Self:
-        """See `torch.reshape`. Dense dims that merge with sparse or masked ones become such."""
-        return shapes.reshape(self, _listed(sizes) if shape is None else shape)
-
-    view = reshape
-
-    def permute(self, *order: Any, dims: Any = None) -> Self:
-        """See `torch.permute`. A dense dim that gets in front of a sparse or masked one becomes such."""
-        return shapes.permute(self, _listed(order) if dims is None else dims)
-
-    @property
-    def T(self) -> Self:
-        """The transpose of a matrix."""
-        return shapes.t(self)
-
-    @property
-    def mT(self) -> Self:
-        """The tensor with its last two dims exchanged."""
-        return shapes.transpose(self, -2, -1)
-
     def contiguous(self) -> Self:
         """Return this tensor: strides never matter."""
         return self
@@ -183,15 +144,26 @@ class TensorLike(Reducible[S]):
         keywords = {} if alpha == 1 else {"alpha": alpha}
         return cast(Self, elementwise.applied(torch.add, (self, tarX), keywords, Rule.UNION))
 
-    def catvalue(self, tarX: Self | Iterable[Self], samesparse: bool | None = None) -> Self:
+    def catvalue(
+        self,
+        tarX: Self | Iterable[Self] | None = None,
+        samesparse: bool | None = None,
+        *,
+        tarXs: Self | Iterable[Self] | None = None,
+    ) -> Self:
         """Join with one tensor or several along the last dense axis, on the union of the entries, with zeros.
+
+        `tarXs` is another name for `tarX`: PygHO has both.
 
         >>> x = SparseTensor([[0, 2]], [[1.0], [2.0]])
         >>> x.catvalue([x, x]).shape
         torch.Size([3, 3])
         """
+        if (tarX is None) == (tarXs is None):
+            raise InputError("catvalue takes the other tensors as tarX or as tarXs; pass one of the two")
+        given = tarXs if tarX is None else tarX
         others: list[Any] = (
-            [tarX] if isinstance(tarX, HybridTensor | Tensor) or not isinstance(tarX, Iterable) else list(tarX)
+            [given] if isinstance(given, HybridTensor | Tensor) or not isinstance(given, Iterable) else list(given)
         )
         return joining.catvalue([self, *self._alike(others, samesparse)])
 
@@ -238,77 +210,10 @@ class TensorLike(Reducible[S]):
     __le__ = _operator(operator.le, Rule.GENERAL)
     __gt__ = _operator(operator.gt, Rule.GENERAL)
     __ge__ = _operator(operator.ge, Rule.GENERAL)
-    __neg__ = _method(torch.neg)
-    __pos__ = _method(torch.positive)
-    __abs__ = _method(torch.abs)
-    __invert__ = _method(torch.bitwise_not)
-
-    sub = _method(torch.sub)
-    mul = _method(torch.mul)
-    div = _method(torch.div)
-    pow = _method(torch.pow)
-    maximum = _method(torch.maximum)
-    minimum = _method(torch.minimum)
-    masked_fill = _method(torch.masked_fill)
-    where = _method(Tensor.where)
-    clamp = _method(torch.clamp)
-    clamp_min = _method(torch.clamp_min)
-    clamp_max = _method(torch.clamp_max)
-
-    abs = _method(torch.abs)
-    neg = _method(torch.neg)
-    sign = _method(torch.sign)
-    clone = _method(torch.clone)
-    conj = _method(torch.conj)
-    exp = _method(torch.exp)
-    expm1 = _method(torch.expm1)
-    log = _method(torch.log)
-    log1p = _method(torch.log1p)
-    sqrt = _method(torch.sqrt)
-    rsqrt = _method(torch.rsqrt)
-    square = _method(torch.square)
-    reciprocal = _method(torch.reciprocal)
-    sin = _method(torch.sin)
-    cos = _method(torch.cos)
-    tanh = _method(torch.tanh)
-    sigmoid = _method(torch.sigmoid)
-    relu = _method(torch.relu)
-    floor = _method(torch.floor)
-    ceil = _method(torch.ceil)
-    round = _method(torch.round)
-    isnan = _method(torch.isnan)
-    isinf = _method(torch.isinf)
-    isfinite = _method(torch.isfinite)
-    nan_to_num = _method(torch.nan_to_num)
-
-    amax = _method(torch.amax)
-    amin = _method(torch.amin)
-    argmax = _method(torch.argmax)
-    argmin = _method(torch.argmin)
-    prod = _method(torch.prod)
-    any = _method(torch.any)
-    all = _method(torch.all)
-    var = _method(torch.var)
-    std = _method(torch.std)
-    logsumexp = _method(torch.logsumexp)
-    softmax = _method(torch.softmax)
-    log_softmax = _method(torch.log_softmax)
-
-    matmul = _method(torch.matmul)
-    mm = _method(torch.mm)
-    bmm = _method(torch.bmm)
-    mv = _method(torch.mv)
-
-    flatten = _method(torch.flatten)
-    unflatten = _method(torch.unflatten)
-    t = _method(torch.t)
-    transpose = _method(torch.transpose)
-    movedim = _method(torch.movedim)
-    squeeze = _method(torch.squeeze)
-    unsqueeze = _method(torch.unsqueeze)
-    unbind = _method(torch.unbind)
-    select = _method(private.builtins.select)
-    index_select = _method(private.builtins.index_select)
+    __lshift__ = _operator(operator.lshift, Rule.GENERAL)
+    __rlshift__ = _operator(operator.lshift, Rule.GENERAL, reflected=True)
+    __rshift__ = _operator(operator.rshift, Rule.GENERAL)
+    __rrshift__ = _operator(operator.rshift, Rule.GENERAL, reflected=True)
 
     double = _cast(torch.float64)
     float = _cast(torch.float32)

@@ -111,7 +111,17 @@ def softmax(log: bool) -> Callable[..., Result]:
     return normalise
 
 
-def logsumexp(input: Hybrid, dim: Dims, keepdim: bool = False) -> Result:
+def softmin(input: Hybrid, dim: int, _stacklevel: int = 0, dtype: torch.dtype | None = None) -> Result:
+    """See `F.softmin`."""
+    return softmax(log=False)(elementwise.combined(torch.neg, cast(input, dtype)), dim)
+
+
+def count_nonzero(input: Hybrid, dim: Dims = None) -> Any:
+    """See `torch.count_nonzero`."""
+    return reduction("sum")(input.to(torch.bool), dim)
+
+
+def logsumexp(input: Hybrid, dim: Dims, keepdim: bool = False) -> Any:
     """See `torch.logsumexp`."""
     return statistics.logsumexp(input, _dims(input, dim), keepdim)
 
@@ -139,6 +149,14 @@ def embedding(input: H, weight: Tensor, *arguments: Any, **keywords: Any) -> H:
     """See `F.embedding`."""
     table = checks.tensor(weight, "weight")
     return fills.mapped(input, lambda ids: F.embedding(ids, table, *arguments, **keywords))
+
+
+def one_hot(input: H, num_classes: int = -1) -> H:
+    """See `F.one_hot`."""
+    if num_classes == -1:
+        # The entries and the fill value must agree on the width.
+        num_classes = int(reduced(input, "max", tuple(range(input.ndim)), False).to_dense()) + 1
+    return fills.mapped(input, lambda ids: F.one_hot(ids, num_classes))
 
 
 def dropout(input: H, p: float = 0.5, training: bool = True) -> H:

@@ -11,7 +11,7 @@ from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import is_integral
 from pyhybrid._engine.reductions import root_of
 from pyhybrid._engine.softmax import softmax_over
-from pyhybrid._functions import fills
+from pyhybrid._functions import entries, fills
 from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
@@ -47,13 +47,9 @@ def _finished(sums: Any, function: Callable[[Tensor], Tensor], dims: Dims, keepd
 
 def _sizes(tensor: HybridTensor[Any], dims: Dims) -> Tensor:
     """Return the number of entries in each group."""
-    count, shape = len(tensor._structure.shape), tensor.shape
-    if tensor._fill is not None:
-        return torch.tensor(float(math.prod([shape[dim] for dim in dims])), dtype=torch.float64)
-    ones = torch.ones((), dtype=torch.int64, device=tensor.device)
-    each = tensor._like(tensor._structure, ones.expand(tensor._structure.rows + (1,) * tensor.dense_dim))
-    sizes = _plain(reduced(each, "sum", tuple([dim for dim in dims if dim < count]), True))
-    return sizes * math.prod([shape[dim] for dim in dims if dim >= count])
+    if tensor._has_fill:
+        return torch.tensor(float(math.prod([tensor.shape[dim] for dim in dims])), dtype=torch.float64)
+    return entries.count(tensor, dims)
 
 
 def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: bool, root: bool) -> Any:

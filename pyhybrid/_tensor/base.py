@@ -6,6 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from pyhybrid import checks
 from pyhybrid._engine import lookup
@@ -239,6 +240,37 @@ class HybridTensor(Described, Generic[S]):
         """Whether autograd records the values or the fill value."""
         values = self._values if self._unsorted is None else self._unsorted.parameter
         return any(isinstance(part, Tensor) and part.requires_grad for part in (values, self._fill))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Have autograd record the values from now on, or stop it. Return this tensor.
+
+        A `Parameter` that serves as the values changes with it. Any other tensor that it was built from does not.
+
+        >>> x = SparseTensor([[0, 2]], [1.0, 2.0]).requires_grad_()
+        >>> x.square().sum().backward()
+        >>> x.grad.values
+        tensor([2., 4.])
+        """
+        if self._unsorted is not None:
+            self._unsorted.parameter.requires_grad_(requires_grad)
+        elif requires_grad or self._values is not None:
+            values = self._stored()
+            if values.is_leaf and values.requires_grad != requires_grad and not isinstance(values, Parameter):
+                values = values.detach()
+            self._values = values.requires_grad_(requires_grad)
+        if isinstance(self._fill, Tensor) and not requires_grad:
+            self._fill = self._fill.detach()
+        return self
+
+    @property
+    def grad(self) -> Self | None:
+        """The gradient that `backward` left on the values, on the same entries, or None."""
+        if self._unsorted is not None:
+            raise AttributeError("the values are a Parameter in another order than the entries; read its own .grad")
+        gradient = None if self._values is None else self._values.grad
+        if gradient is None:
+            return None
+        return self._like(self._structure, gradient)._filled_with(0 if self._has_fill else None)
 
     def size(self, dim: int | None = None) -> Any:
         """Return the shape, or the size of one dim."""

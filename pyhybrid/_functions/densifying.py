@@ -1,0 +1,56 @@
+"""Turns trailing structural dims into dense ones."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyhybrid import checks
+from pyhybrid._engine import lookup
+from pyhybrid._engine.broadcast import spread
+from pyhybrid._functions import fills, groups
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._runtime import memory
+from pyhybrid._tensor.base import H, Hybrid
+from pyhybrid.checks import InputError
+
+
+def densify(tensor: H, count: int, value: complex | None) -> H:
+    """Make the last `count` structural dims dense. An entry is kept if any part of it was there."""
+    known = tensor._structural_dim
+    if checks.size(count, "count") > known:
+        raise InputError(f"count is {count}, but there are only {known} sparse or masked dims")
+    if value is not None and tensor._has_fill:
+        raise InputError("the gaps of this tensor hold its fill value; leave out value")
+    gaps = tensor._fills()
+    if value is not None:
+        gaps = torch.full_like(gaps, checks.storable(value, tensor.dtype, "value"))
+    if not count:
+        return tensor._like(tensor._structure, tensor._values)
+    if tensor._is_masked:
+        return tensor._like(*_of_mask(tensor, known - count, None if value is None else gaps))
+    return tensor._like(*_of_pattern(tensor, known - count, gaps))
+
+
+def _of_mask(tensor: Hybrid, kept: int, gaps: Tensor | None) -> tuple[Mask, Tensor]:
+    source = tensor._structure
+    mask = lookup.remembered(source, ("densified", kept), lambda: Mask.around(source.tensor.flatten(kept).any(-1)))
+    if gaps is not None:
+        return mask, torch.where(spread(source.tensor, tensor.ndim), tensor._stored(), gaps)
+    if (spread(mask.tensor, len(source.shape)) != source.tensor).any():
+        raise InputError("the mask varies along the dims that would become dense; pass value= to fill those gaps")
+    return mask, tensor._stored()
+
+
+def _of_pattern(tensor: Hybrid, kept: int, gaps: Tensor) -> tuple[Pattern, Tensor]:
+    source = tensor._structure
+    runs = groups.runs_of(source, kept)
+
+    def build() -> Pattern:
+        return Pattern(source.tensor[:kept].index_select(1, runs.starts), source.shape[:kept])
+
+    pattern = lookup.remembered(source, ("densified", kept), build)
+    shape = pattern.rows + tuple(tensor.shape[kept:])
+    memory.require(math.prod(shape) * tensor.dtype.itemsize, tensor.device, "the values", "make fewer dims dense")
+    background = fills.at_entries(gaps, pattern).expand(shape)
+    return pattern, background.index_put((runs.owners, *source.tensor[kept:]), tensor._stored())
