@@ -35,8 +35,8 @@ def test_the_elementwise_functions_of_torch_masked(form, name):
 
 @pytest.mark.parametrize("kind", [SparseTensor, MaskedTensor])
 def test_every_supported_function_that_is_a_method_in_torch_is_one_here(kind):
-    names = {function.__name__ for function in OPERATIONS}
-    assert [name for name in sorted(names) if hasattr(torch.Tensor, name) and not hasattr(kind, name)] == ["__rdiv__"]
+    names = {function.__name__ for function in OPERATIONS} - {"__rdiv__"}  # torch's name for __rtruediv__
+    assert [name for name in sorted(names) if hasattr(torch.Tensor, name) and not hasattr(kind, name)] == []
 
 
 @pytest.mark.cpu_only
@@ -85,6 +85,8 @@ def test_equality_of_gaps_and_nan():
     assert not torch.equal(MaskedTensor([1.0, 0.0]), MaskedTensor([1.0, 0.0], [True, False]))
     nan = MaskedTensor([torch.nan])
     assert not nan.equal(nan)
+    with pytest.raises(InputError, match="got a float"):
+        nan.equal(1.0)
     assert nan.allclose(nan, equal_nan=True)
 
 

@@ -9,10 +9,13 @@ from pyhybrid._functions import elementwise, signatures
 from pyhybrid._functions.broadcasting import hybrids_among, lined_up
 from pyhybrid._functions.elementwise import Function, Rule
 from pyhybrid._tensor.base import Hybrid, HybridTensor
+from pyhybrid.checks import InputError
 
 
 def equal(input: Hybrid | Tensor, other: Hybrid | Tensor) -> bool:
     """Tell whether the shapes and values are the same, and the masks, if both have one."""
+    if not isinstance(other, HybridTensor | Tensor):
+        raise InputError(f"other must be a plain, sparse or masked tensor, got a {type(other).__name__}")
     return input.shape == other.shape and _everywhere(torch.eq, input, other)
 
 

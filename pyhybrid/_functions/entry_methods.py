@@ -1,5 +1,6 @@
 """The methods that choose, count and list entries, which torch has no names for."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,14 @@ from pyhybrid._functions.reducing_methods import Reducible
 from pyhybrid._tensor.base import Hybrid, S
 from pyhybrid.checks import Dims
 
+#: A tensor of any kind, a NumPy array or nested lists.
+Array = Hybrid | Tensor | np.ndarray | Sequence[Any]
+
 
 class Selectable(Reducible[S]):
     """Lets sparse and masked tensors change which entries they have. Each method returns a new tensor."""
 
-    def filter(self, condition: Hybrid | Tensor | Any) -> Self:
+    def filter(self, condition: Array) -> Self:
         """Keep the entries where `condition` holds, and the shape. The others become absent or masked out.
 
         The condition is a boolean tensor of any kind, with this tensor's leading sizes, or 1 in place of any. It covers
@@ -44,7 +48,7 @@ class Selectable(Reducible[S]):
         """
         return entries.without(self, other)
 
-    def with_mask(self, mask: Hybrid | Tensor | Any) -> Self:
+    def with_mask(self, mask: Array) -> Self:
         """Return the tensor on exactly the entries where `mask` is True. New ones hold the fill value, or else 0.
 
         A sparse or masked `mask` that is not boolean stands for its entries.
@@ -65,7 +69,7 @@ class Selectable(Reducible[S]):
         """
         return sorting.keep_topk(self, k, dim, largest)
 
-    def set_diagonal(self, values: Hybrid | Tensor | complex | Any = 1, offset: int = 0) -> Self:
+    def set_diagonal(self, values: Array | complex = 1, offset: int = 0) -> Self:
         """Put entries all along a diagonal of the last two structural dims, in place of any that are there.
 
         `values` broadcasts to `[*other structural dims, length, *dense]`. If it lacks an entry, the diagonal will too.

@@ -55,9 +55,10 @@ def _gathered(source: Hybrid | Tensor, dim: int, index: Tensor) -> Hybrid | Tens
         mask = Mask.of(source._structure.tensor.gather(dim, index), "the mask")
         labels = letters(source.ndim)
         result = source._like(mask, source._stored().gather(dim, index))
-        return (
-            result if result._members is None else result._following(source, labels, labels.replace(labels[dim], "_"))
-        )
+        if result._members is None:
+            return result
+        # A stack's members cannot be told apart any more along the gathered dim.
+        return result._following(source, labels, labels.replace(labels[dim], "_"))
     source = indexing.getitem(source, tuple([slice(size) for size in index.shape[: source._structural_dim]]))
     return source._like(source._structure, source._stored().gather(dim, index))
 

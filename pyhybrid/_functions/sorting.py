@@ -100,7 +100,7 @@ def sorted_groups(tensor: Hybrid, descending: bool) -> tuple[Tensor, Tensor]:
     if isinstance(structure, Mask):
         return tensor._stored().gather(last, order), order
     sources = spread(groups.runs_of(structure, last).firsts(), order.ndim) + order
-    return tensor._stored().gather(0, sources), structure.tensor[last].take(sources)
+    return tensor._stored().gather(0, sources), structure.tensor[last][sources]
 
 
 def _leading(tensor: H, dim: int, count: int, descending: bool) -> tuple[H, H]:
