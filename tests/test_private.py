@@ -207,3 +207,28 @@ def test_unknown_sizes():
         return x + 1, private.is_surely(size == 3), private.is_surely(size >= 0)
 
     assert torch.compile(look, backend="eager")(torch.ones(1))[1:] == (False, True)
+
+
+def test_the_search_of_outputs_is_recognised():
+    seen = []
+
+    class Output(list):
+        def __iter__(self):
+            seen.append(private.in_search_of_outputs())
+            return super().__iter__()
+
+    list(torch.nn.parallel.distributed._find_tensors(Output()))
+    list(Output())
+    assert seen == [True, False]
+
+
+def test_an_encoder_asks_whether_it_can_nest_a_batch():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is private.can_be_nested:
+                raise LookupError
+            return func(*args, **(kwargs or {}))
+
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(2, 2, 2, batch_first=True), 1).eval()
+    with pytest.raises(LookupError), Refusing():
+        encoder(torch.ones(1, 2, 2), src_key_padding_mask=torch.tensor([[False, True]]))

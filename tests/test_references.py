@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyhybrid import InputError, MaskedTensor, SparseTensor
 from pyhybrid._functions.dispatch import OPERATIONS
+from pyhybrid._functions.neural.table import NEURAL_OPERATIONS
 from pyhybrid._runtime import private
 from tests.conftest import require
 from tests.processes import run
@@ -454,4 +455,5 @@ def test_selecting_works_if_pyg_was_imported_first():
 def test_no_supported_function_is_left_out():
     names = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *LAYERS, *MOVES, *JOINS, "softmax", "log_softmax", "numel", "einsum"]
     tested = {function for name in names for function in spellings(name)} | set(CHOICES)
-    assert tested == set(OPERATIONS)
+    # Losses, norms and attention have test files of their own.
+    assert tested | set(NEURAL_OPERATIONS) == set(OPERATIONS)

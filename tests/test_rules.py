@@ -268,7 +268,7 @@ def test_dispatch_goes_by_the_function_and_lets_other_types_have_their_turn():
 
 @pytest.mark.parametrize(
     ("call", "absent"),
-    [(lambda t: torch.cumsum(t, 0), "tuplewiseapply"), (lambda t: F.mse_loss(t, torch.ones(2, 3)), "to_dense")],
+    [(lambda t: torch.cumsum(t, 0), "tuplewiseapply"), (lambda t: F.kl_div(t, torch.ones(2, 3)), "to_dense")],
 )
 def test_errors_advise_no_step_that_gives_a_wrong_number(call, absent):
     with pytest.raises(TypeError, match="not supported") as error:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyhybrid._functions import choosing, einsum, elementwise, indexing, joining, matrices, shapes, signatures
 from pyhybrid._functions.broadcasting import hybrids_among
 from pyhybrid._functions.elementwise import Rule
+from pyhybrid._functions.neural.table import NEURAL_OPERATIONS
 from pyhybrid._runtime import private
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
@@ -147,7 +148,7 @@ def _table() -> dict[Function, Function]:
 
 
 #: For each supported function of torch's, the operation with the same signature.
-OPERATIONS = _table()
+OPERATIONS = _table() | NEURAL_OPERATIONS
 # In a strict export, Dynamo passes an operator on as the function of `operator`.
 _OPERATORS = {
     getattr(operator, name): _elementwise(getattr(operator, name), rule)

@@ -1,4 +1,4 @@
-"""The methods `sum`, `mean`, `max`, `min` and `reduce`, which serve torch's spelling and PygHO's."""
+"""The methods `sum`, `mean`, `max`, `min` and `reduce`, which serve torch's spelling and PygHO's, and `norm`."""
 
 from types import EllipsisType
 from typing import Any, TypedDict, Unpack
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._functions import dispatch, signatures, statistics
+from pyhybrid._functions.neural import norms
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._tensor.base import Hybrid, HybridTensor, S
+from pyhybrid._tensor.buffers import ModuleMember
 from pyhybrid.checks import Dims, InputError
 
 
@@ -32,7 +34,7 @@ _EXTREMA = {"max": dispatch.OPERATIONS[torch.max], "min": dispatch.OPERATIONS[to
 _OF_ALL = {"sum": dispatch.OPERATIONS[torch.sum], "mean": dispatch.OPERATIONS[torch.mean]} | _EXTREMA
 
 
-class Reducible(HybridTensor[S]):
+class Reducible(ModuleMember[S]):
     """Gives sparse and masked tensors their reductions."""
 
     def reduce(
@@ -98,6 +100,16 @@ class Reducible(HybridTensor[S]):
         tensor([2.])
         """
         return self._extremum("min", along, dims, flag, options)
+
+    def norm(
+        self, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Any:
+        """Take the `p`-norm of the entries over `dim`; see `torch.norm`. Without a dim, the result is a plain tensor.
+
+        >>> MaskedTensor([3.0, 4.0, 100.0], [True, True, False]).norm()
+        tensor(5.)
+        """
+        return norms.norm(self, p, dim, keepdim, dtype)
 
     def _shorthand(self, name: str, dims: Dims | EllipsisType, flag: tuple[bool, ...], options: Options) -> Any:
         """Tell torch's spelling of a reduction from PygHO's, which always gives `dims`."""

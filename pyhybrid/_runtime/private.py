@@ -1,6 +1,8 @@
 """Every private name of torch that the library uses. `tests/test_private.py` checks what each is assumed to do."""
 
 import contextlib
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -138,3 +140,13 @@ def shares_lazily(first: Tensor, second: Tensor) -> bool:
     """Tell whether two tensors still share their memory after `lazy_clone`. Any write ends that, even NumPy's."""
     is_shared, address = torch._C._is_cow_tensor, torch._C._data_address  # type: ignore[attr-defined]
     return is_shared(first) and address(first) == address(second)
+
+
+def in_search_of_outputs() -> bool:
+    """Tell whether `DistributedDataParallel` is looking for the tensors in a module's output."""
+    search = torch.nn.parallel.distributed._find_tensors.__code__
+    return any(frame.f_code is search for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+#: What `nn.TransformerEncoder` asks of a batch and its padding mask before it takes its path for nested tensors.
+can_be_nested = torch._nested_tensor_from_mask_left_aligned

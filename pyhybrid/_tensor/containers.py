@@ -1,10 +1,11 @@
-"""Lets `torch.func` and `torch.export` take the tensor classes apart and put them together."""
+"""Lets `torch.func`, `torch.export` and `DistributedDataParallel` take the tensor classes apart."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from pyhybrid._runtime.private import pytree
+from pyhybrid._runtime.private import in_search_of_outputs, pytree
 
 
 class _Template:
@@ -58,3 +59,24 @@ def register(kind: type) -> None:
         serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
         flatten_with_keys_fn=_flatten_with_keys,
     )
+
+
+@dataclasses.dataclass
+class _Differentiable:
+    """The attributes of a tensor that may lead back to parameters."""
+
+    _values: torch.Tensor | None
+    _fill: torch.Tensor | int | None
+
+
+class FieldsForDistributed:
+    """As `__dataclass_fields__`, this makes a tensor a dataclass to `find_unused_parameters`, and to nothing else.
+
+    That searches a module's output through sequences, dicts and dataclasses alone, and takes every parameter that it
+    does not reach for unused. A real dataclass would also be torn apart by `dataclasses.asdict` and its like.
+    """
+
+    def __get__(self, tensor: object, owner: type) -> dict[str, dataclasses.Field[Any]]:
+        if not in_search_of_outputs():
+            raise AttributeError("__dataclass_fields__")
+        return _Differentiable.__dataclass_fields__

@@ -1,0 +1,1 @@
+"""Losses, norms and attention: what `torch.nn` calls, on sparse and masked tensors."""
