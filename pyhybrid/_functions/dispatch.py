@@ -113,7 +113,6 @@ def _table() -> dict[Function, Function]:
         (signatures.softmax(log=False), [torch.softmax, torch.special.softmax, F.softmax]),
         (signatures.softmax(log=True), [torch.log_softmax, torch.special.log_softmax, F.log_softmax]),
         (signatures.logsumexp, [torch.logsumexp, torch.special.logsumexp]),
-        (signatures.layer_norm, [torch.layer_norm, F.layer_norm]),
         (signatures.embedding, [F.embedding]),
         (_with_inplace(signatures.dropout, F.dropout), [F.dropout]),
         (lambda input, p, train: signatures.dropout(input, p, train), [torch.dropout]),

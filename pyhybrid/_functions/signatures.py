@@ -127,14 +127,6 @@ def all_true(input: Hybrid, dim: Dims = None, keepdim: bool = False) -> Result:
     return torch.logical_not(any_true(false, dim, keepdim))  # type: ignore[arg-type]
 
 
-def layer_norm(input: H, normalized_shape: Sequence[int], *arguments: Any, **keywords: Any) -> H:
-    """See `F.layer_norm`."""
-    checks.instance(input, HybridTensor, "the input of layer_norm")
-    if len(normalized_shape) > input.dense_dim:
-        raise InputError(f"layer_norm acts on dense dims, and the dense shape is {list(input.denseshape)}")
-    return fills.mapped(input, lambda values: F.layer_norm(values, normalized_shape, *arguments, **keywords))
-
-
 def embedding(input: H, weight: Tensor, *arguments: Any, **keywords: Any) -> H:
     """See `F.embedding`."""
     table = checks.tensor(weight, "weight")
