@@ -186,8 +186,11 @@ def test_attention_compiles_to_one_graph(kind):
     def model(x):
         return attend(layer(x), x, x, band).to_dense()
 
+    torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    check(compiled(x.build(kind)), Dense(model(x.build(kind)), None), [x.values])
+    results = [function(x.build(kind)) for function in (compiled, model)]
+    close(*results)
+    close(*[torch.autograd.grad(result.square().sum(), x.values)[0] for result in results])
 
 
 X = torch.ones(2, 2)

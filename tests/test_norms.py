@@ -195,8 +195,11 @@ def test_norms_compile_to_one_graph(kind):
         similarity = F.cosine_similarity(x, F.normalize(F.rms_norm(x, (3,))), -1)
         return similarity.norm() + F.layer_norm(batch_norm(x.mT), (6,)).norm(3)
 
+    torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    agree(compiled(x.build(kind)), model(x.build(kind)), [x.values])
+    results = [function(x.build(kind)) for function in (compiled, model)]
+    close(*results)
+    close(*[torch.autograd.grad(result.square().sum(), x.values)[0] for result in results])
 
 
 A = SparseTensor([[0], [1]], [1.0], (2, 2))

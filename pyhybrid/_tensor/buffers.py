@@ -1,6 +1,6 @@
 """What `torch.nn.Module` asks of its inputs, buffers and outputs."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class ModuleMember(HybridTensor[S]):
             raise InputError(f"src must be a {type(self).__name__} too, got a {type(src).__name__}")
         if src.shape != self.shape:
             raise InputError(f"src has shape {list(src.shape)}; it must have this tensor's, {list(self.shape)}")
-        source = src.to(self.device, self.dtype, non_blocking)
+        source: Any = src.to(self.device, self.dtype, non_blocking)
         # Equal entries keep their plans.
         structure = lookup.recognised(source._structure, self._structure)
         if self._unsorted is not None or isinstance(self._values, Parameter):
