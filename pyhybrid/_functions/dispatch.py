@@ -30,6 +30,7 @@ from pyhybrid._functions import (
 )
 from pyhybrid._functions.broadcasting import hybrids_among
 from pyhybrid._functions.elementwise import Rule
+from pyhybrid._functions.neural.table import NEURAL_OPERATIONS
 from pyhybrid._runtime import private
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
@@ -132,7 +133,6 @@ def _table() -> dict[Function, Function]:
         (signatures.softmax(log=False), [torch.softmax, torch.special.softmax, F.softmax]),
         (signatures.softmax(log=True), [torch.log_softmax, torch.special.log_softmax, F.log_softmax]),
         (signatures.logsumexp, [torch.logsumexp, torch.special.logsumexp]),
-        (signatures.layer_norm, [torch.layer_norm, F.layer_norm]),
         (signatures.embedding, [F.embedding]),
         (_with_inplace(signatures.dropout, F.dropout), [F.dropout]),
         (lambda input, p, train: signatures.dropout(input, p, train), [torch.dropout]),
@@ -194,7 +194,7 @@ def _table() -> dict[Function, Function]:
 
 
 #: For each supported function of torch's, the operation with the same signature.
-OPERATIONS = _table()
+OPERATIONS = _table() | NEURAL_OPERATIONS
 # In a strict export, Dynamo passes an operator on as the function of `operator`.
 _OPERATORS = {
     getattr(operator, name): _elementwise(getattr(operator, name), rule)
