@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+import pyhybrid
 from benchmarks.harness import Contender, warm_seconds
 
 
@@ -19,7 +20,8 @@ class Sizes(NamedTuple):
 
 def recorded(call: Contender) -> list[Sizes]:
     """Return the sizes of the matrix products that a call makes, in its backward passes too."""
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+    # On this back end, every matrix product is one of torch's.
+    with pyhybrid.use_kernels("torch"), torch.autograd.profiler.profile(record_shapes=True) as profile:
         call()
     products = []
     for event in profile.function_events:
@@ -28,8 +30,6 @@ def recorded(call: Contender) -> list[Sizes]:
             products.append(Sizes(*shapes[0], shapes[1][1]))
         elif event.name in ("aten::addmm", "aten::addmm_"):
             products.append(Sizes(*shapes[1], shapes[2][1]))
-        elif event.name in ("mkldnn::_linear_pointwise", "aten::mkldnn_linear"):
-            products.append(Sizes(*shapes[0], shapes[1][0]))
     return products
 
 
@@ -57,4 +57,7 @@ def _fastest(device: torch.device, sizes: Sizes) -> Contender:
         forms.append(
             functools.partial(torch.ops.mkldnn._linear_pointwise, left, right_by_columns.T, None, "none", [], "")
         )
+        # It is fastest for a weight's gradient when that is posed as a convolution's.
+        upstream, rows = (matrix.contiguous()[None, :, None].permute(0, 3, 1, 2) for matrix in (left.T, right))
+        forms.append(functools.partial(torch.nn.grad.conv2d_weight, rows, (sizes.rows, sizes.columns, 1, 1), upstream))
     return min(forms, key=lambda form: min(warm_seconds(form, device) for _ in range(2)))

@@ -48,7 +48,7 @@ def gradients(
     task, known = saved.task, _known(saved, tensors)
     if task.dtype.is_complex:
         known = [value.conj() if isinstance(value, Tensor) else value for value in known]
-    upstreams = [_plain(upstream) for upstream in upstreams]
+    upstreams = [plain_gradient(upstream) for upstream in upstreams]
     if task.reduction in ("max", "min"):
         upstreams = [_shared(upstreams[0], _ties(task, known, run))]
     known += upstreams
@@ -88,8 +88,8 @@ def _known(saved: Saved, tensors: Sequence[Tensor | None]) -> list[Tensor | floa
     return [number if tensor is None else tensor for tensor, number in zip(tensors, saved.numbers, strict=True)]
 
 
-def _plain(upstream: Tensor) -> Tensor:
-    """Autograd may send a gradient in a sparse layout, or one of zeros that has no memory."""
+def plain_gradient(upstream: Tensor) -> Tensor:
+    """Return a gradient in plain memory. Autograd may send one in a sparse layout, or zeros that have none."""
     return torch.zeros_like(upstream) if private.is_symbolic_zero(upstream) else upstream.to_dense().contiguous()
 
 

@@ -12,7 +12,7 @@ from pyhybrid._engine.formulas import attains
 from pyhybrid._kernels import expression
 from pyhybrid._kernels.expression import NARROW, Kind, Node, where
 from pyhybrid._kernels.operations import OPERATIONS
-from pyhybrid._kernels.task import Coefficients, Task, per_task
+from pyhybrid._kernels.task import SHARED, Coefficients, Task, per_task
 
 
 class Pass(NamedTuple):
@@ -51,11 +51,20 @@ def passes(task: Task, wanted: tuple[int, ...]) -> list[Pass]:
         if number in gradients:
             leg = task.operands[number]
             groups.setdefault((leg.role, leg.per_head), []).append(number)
+    for per_head in (False, True):
+        # A captured tensor's own pass would take every term's sums over channels once more. So it joins another.
+        hosts = [numbers for (role, heads), numbers in groups.items() if role != SHARED and heads == per_head]
+        if hosts and any(_has_sum(gradients[number]) for number in groups.get((SHARED, per_head), ())):
+            hosts[0] += groups.pop((SHARED, per_head))
     sources = tuple(range(len(wider.operands)))
     return [
         Pass(wider.writing("sum", *[(gradients[n], task.operands[n]) for n in numbers]), sources, tuple(numbers))
         for numbers in groups.values()
     ]
+
+
+def _has_sum(root: Node) -> bool:
+    return any(node.operation == "sum" for node in expression.ordered([root]))
 
 
 @per_task

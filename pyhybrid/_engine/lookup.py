@@ -194,11 +194,6 @@ def plan_of(terms: Pattern) -> AnyPlan:
     return terms.cache.get("plan", build)
 
 
-def plan_of_rows(count: int, device: torch.device) -> Plan:
-    """Return the plan with one term for each row of its only role."""
-    return _PLAIN.get((count, device), lambda: ListedPlan([(count,)], [None], count, device))
-
-
 def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:
     """Return `build()`, computed once for these structures."""
     if tracing():

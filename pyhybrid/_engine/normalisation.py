@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyhybrid._engine import derivatives, lookup
+from pyhybrid._engine import derivatives
 from pyhybrid._engine.aggregate import lowered
 from pyhybrid._engine.autograd import run, transformed
 from pyhybrid._engine.fusion import recorded
 from pyhybrid._engine.recording import Argument
 from pyhybrid._kernels.task import OUT, SHARED, Leg, Task, accumulator, per_task, read
-from pyhybrid._planning.plan import Plan
+from pyhybrid._planning.plan import Plan, plan_of_rows
 from pyhybrid._runtime.cache import memoized
 
 Activation = Callable[[Tensor], Tensor]
@@ -27,7 +27,7 @@ def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
     # Sums of differences from a guess at the mean lose no digits, and take one pass.
     guess = rows[:_ROWS_OF_A_GUESS].mean(0, dtype=accumulator(rows.dtype))
     task = _moments(rows.dtype, rows.shape[1])
-    sums, squares = run(lookup.plan_of_rows(len(rows), rows.device), task, (rows, guess))
+    sums, squares = run(plan_of_rows((len(rows),), rows.device), task, (rows, guess))
     shift = sums.div_(len(rows))
     return guess.add_(shift), squares.div_(len(rows)).addcmul_(shift, shift, value=-1).clamp_min_(0)
 
@@ -44,7 +44,7 @@ def normalised(
     rows: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float, activation: Activation
 ) -> Tensor:
     """Return the activation of normalised rows, given their `moments`. It must be one that can be fused."""
-    plan, precision = lookup.plan_of_rows(len(rows), rows.device), (variance + eps).rsqrt_()
+    plan, precision = plan_of_rows((len(rows),), rows.device), (variance + eps).rsqrt_()
     scale, shift = weight.detach() * precision, bias.detach()
 
     def function(x: Tensor) -> Tensor:

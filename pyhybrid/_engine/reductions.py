@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from pyhybrid._engine.autograd import run, wants_gradient
-from pyhybrid._engine.backward import run_detached
+from pyhybrid._engine.backward import plain_gradient, run_detached
 from pyhybrid._engine.broadcast import spread
 from pyhybrid._engine.formulas import finite_or_zero
 from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._kernels import expression
 from pyhybrid._kernels.expression import Kind, Node, equal, real, where
 from pyhybrid._kernels.task import OUT, Leg, Operands, Task, counting, kind_of, per_task
-from pyhybrid._planning.plan import ListedPlan, Plan
+from pyhybrid._planning.plan import ListedPlan, Plan, plan_of_rows
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid.checks import InputError
@@ -97,8 +97,7 @@ def _exponentials(task: Task) -> tuple[Task, Task]:
     if len(task.roots) == 1:
         return task.writing("max", (score, leg)), wider.writing("sum", (real("exp", score - finite_or_zero(peak)), leg))
     # Scores of +inf share the weight.
-    largest = torch.finfo(task.dtype).max
-    score = where(score > largest, largest, score)
+    score = expression.apply("minimum", score, torch.finfo(task.dtype).max)
     weight = real("exp", score - finite_or_zero(peak))
     return task.writing("max", (score, leg)), wider.writing(
         "sum", (weight, leg), (weight * task.roots[0], _real_leg(task))
@@ -121,25 +120,41 @@ def _attention(plan: AnyPlan, task: Task, operands: Operands) -> Tensor:
     (peak,) = run_detached(highest, operands, functools.partial(run, plan))
     total, weighted = run(plan, sums, (*operands, peak))
     total = total.where(total != 0, 1)
-    out = weighted / total if tracing() or under_transform() else _Normalise.apply(weighted, total)
+    out = weighted / total if tracing() or under_transform() else _Normalise.apply(sums, weighted, total)
     dtype = torch.promote_types(task.results[0].dtype, task.results[1].dtype)
     return out.to(dtype if dtype.is_floating_point else torch.get_default_dtype())
 
 
 class _Normalise(torch.autograd.Function):
-    """Divides in place and keeps the quotient, where torch's division would keep the dividend beside it."""
+    """Keeps the quotient, where torch's division would keep the dividend beside it."""
 
     @staticmethod
-    def forward(ctx: Any, weighted: Tensor, total: Tensor) -> Tensor:
-        ctx.mark_dirty(weighted)
-        ctx.save_for_backward(weighted.div_(total), total)
-        return weighted
+    def forward(ctx: Any, sums: Task, weighted: Tensor, total: Tensor) -> Tensor:
+        quotient, ctx.gradients = _quotient(sums)
+        rows = weighted.shape[: weighted.ndim - len(quotient.results[0].shape)]
+        ctx.plan = plan_of_rows(tuple(rows), weighted.device)
+        (out,) = run(ctx.plan, quotient, (weighted, total))
+        ctx.save_for_backward(out, total)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor, Tensor]:
-        out, total = ctx.saved_tensors
-        gradient = upstreams[0] / total
-        return gradient, -(gradient * out).sum_to_size(total.shape)
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *run(ctx.plan, ctx.gradients, (*ctx.saved_tensors, plain_gradient(upstreams[0])))
+
+
+@per_task
+def _quotient(sums: Task) -> tuple[Task, Task]:
+    """Return the tasks that divide the weighted sums by the totals, and that give both gradients from the quotient."""
+    of_total, of_weighted = sums.results
+    task, (value, total) = dataclasses.replace(sums, operands=()).reading(of_weighted, of_total)
+    wider, (upstream,) = task.reading(of_weighted)
+    gradient = upstream * (1 / total)
+    change = gradient * value
+    if of_total.axis != of_weighted.axis:
+        change = expression.total(change, of_weighted.axis)
+    return task.writing("sum", (value / total, of_weighted)), wider.writing(
+        "sum", (gradient, of_weighted), (-change, of_total)
+    )
 
 
 @per_task

@@ -2,11 +2,11 @@
 
 from typing import Any, cast
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine.broadcast import common_shape
+from pyhybrid._engine.linear import linear as linear_map
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.elementwise import dense_if_sparse
 from pyhybrid._planning.equations import letters
@@ -122,7 +122,7 @@ def linear(input: Hybrid | Tensor, weight: Hybrid | Tensor, bias: Hybrid | Tenso
     if on_entries and isinstance(weight, Tensor) and not isinstance(bias, HybridTensor):
         if input.shape[-1] != weight.shape[-1]:
             raise InputError(f"the last dim has size {input.shape[-1]}, but the weight takes {weight.shape[-1]}")
-        return fills.mapped(cast(Hybrid, input), lambda values: F.linear(values, weight, bias), linear=bias is None)
+        return fills.mapped(cast(Hybrid, input), lambda values: linear_map(values, weight, bias), linear=bias is None)
 
     result = matmul(input, weight.t() if isinstance(weight, Tensor) else shapes.t(weight))
     if bias is None:

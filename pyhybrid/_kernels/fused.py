@@ -20,6 +20,7 @@ from pyhybrid._runtime import memory
 
 #: Runs a task's kernel on `(operands, results)`. It passes over long rows or, given pieces, computes those alone.
 Launch = Callable[[Walk, Task, Sequence[Tensor | float], Sequence[Tensor], Tensor | None], None]
+_MERGES = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "mul": torch.mul}
 
 
 def flat(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -163,6 +164,14 @@ def _cut(walk: Walk, piece: int) -> _Cut:
     return _Cut(
         rows, pieces, Walk(OUT, shapes, walk.device, total, pointers.to(index_dtype(total)), (None,) * 2, longest)
     )
+
+
+def merged(copies: Tensor, reduction: str) -> Tensor:
+    """Reduce the first dim, a power of two, in place and in an order that depends on its size alone."""
+    while copies.shape[0] > 1:
+        first, second = copies.chunk(2)
+        copies = _MERGES[reduction](first, second, out=first)
+    return copies[0]
 
 
 def roles_to_find(form: Form, role: int, roles: tuple[int, ...]) -> tuple[int, ...]:

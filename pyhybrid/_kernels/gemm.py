@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pyhybrid._kernels import dense
 from pyhybrid._kernels.task import OUT, SHARED, Leg, Operands, Task, counting, read
 from pyhybrid._kernels.walk import Grid, Walk
 from pyhybrid._runtime import private
@@ -95,19 +96,35 @@ def _multiplied(walk: Walk, task: Task, rows: list[Tensor], contiguous: Copy, dt
     grid, (result,) = walk.grid, task.results
     assert grid is not None and task.factors is not None  # noqa: PT018
     legs = [task.operands[number] for number in task.factors]
-    matrices = []
-    for leg, values in zip(legs, rows, strict=True):
-        matrices += _unfold(grid, task, leg, (legs[0].role, legs[1].role), values.contiguous(), contiguous)
+    left, right = (
+        _unfold(grid, task, leg, (legs[0].role, legs[1].role), values.contiguous(), contiguous)
+        for leg, values in zip(legs, rows, strict=True)
+    )
     count = len(grid.outer) + len(grid.inner)
     own = _own_sizes(task, result)
     kept = [*range(len(grid.outer)), *(count + n for n in range(2) if own[n] > 1)]
     with torch.autocast(walk.device.type, enabled=False):
-        out = torch.einsum(*matrices, kept)
+        out = _product(*left, *right, kept)
     out = private.untracked_view(contiguous(out).to(dtype), walk.shapes[task.role] + result.shape)
     mask = grid.masks[task.role]
     if mask is not None and _fills(walk, grid)[task.role] < 1:
         out.view(walk.rows, -1).masked_fill_(~mask[:, None], 0)
     return out
+
+
+def _product(left: Tensor, left_axes: list[int], right: Tensor, right_axes: list[int], kept: list[int]) -> Tensor:
+    summed = [axis for axis in left_axes if axis in right_axes and axis not in kept]
+    if (len(left_axes), len(right_axes), len(kept), len(summed)) == (2, 2, 2, 1) and set(kept) < {
+        *left_axes,
+        *right_axes,
+    }:
+        rows, weight = left.movedim(left_axes.index(summed[0]), 1), right.movedim(right_axes.index(summed[0]), 1)
+        if kept[0] not in left_axes:
+            rows, weight = weight, rows
+        kernels = dense.kernels_of(rows, weight)
+        if kernels is not None:
+            return kernels.linear(rows, weight)
+    return torch.einsum(left, left_axes, right, right_axes, kept)
 
 
 def _own_sizes(task: Task, leg: Leg) -> tuple[int, int]:
@@ -116,7 +133,7 @@ def _own_sizes(task: Task, leg: Leg) -> tuple[int, int]:
 
 def _unfold(
     grid: Grid, task: Task, leg: Leg, roles: tuple[int, int], values: Tensor, contiguous: Copy
-) -> list[Tensor | list[int]]:
+) -> tuple[Tensor, list[int]]:
     """Return an operand with a dim for each axis that it varies along, and those axes."""
     heads, channels = _own_sizes(task, leg)
     axes = [(axis.size, axis.strides[leg.role] * heads * channels) for axis in grid.outer + grid.inner]
@@ -126,4 +143,4 @@ def _unfold(
     batch = [n for n, axis in enumerate(grid.outer) if all(axis.strides[role] for role in roles)]
     batch += [len(axes) - 2, len(axes) - 1]
     labels.sort(key=lambda label: (0, 0) if label in batch else (1, -axes[label][1]))
-    return [contiguous(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels]
+    return contiguous(values.as_strided([axes[n][0] for n in labels], [axes[n][1] for n in labels])), labels

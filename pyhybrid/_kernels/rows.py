@@ -1,9 +1,11 @@
 """The one way into the row kernel, on every back end. Kernels check no bounds, so operands are checked here."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels import gemm
+from pyhybrid._kernels import gemm, riders
 from pyhybrid._kernels.choice import Kernels
 from pyhybrid._kernels.stream import Stream
 from pyhybrid._kernels.task import NUMBER, Operands, Task
@@ -17,6 +19,8 @@ def reduce_rows(kernels: Kernels, walk: Walk | Stream, task: Task, operands: Ope
 
     A row without terms gives 0, or 1 for a product. NaN propagates.
     """
+    if task.has_riders:
+        return riders.reduce_rows(functools.partial(reduce_rows, kernels), walk, task, operands)
     _check(walk, task, operands)
     if isinstance(walk, Stream):
         return kernels.rows.reduce_stream(walk, task, operands)

@@ -71,7 +71,7 @@ class Entry(NamedTuple):
 class Task:
     """Reduce, over each row's terms, a message of the operands' rows. It holds nothing of a plan's size.
 
-    The results have one role, and either all or none of them are per head.
+    The results have one role, and either all or none of them are per head. In a sum, `SHARED` ones may follow.
     """
 
     #: `"sum"`, `"max"`, `"min"` or `"mul"`. Only a sum may run over heads, or take `Coefficients`.
@@ -132,6 +132,11 @@ class Task:
         if any(leaf.operation != "read" or self.operands[int(leaf.datum)].role in (SHARED, NUMBER) for leaf in leaves):
             return None
         return tuple(int(leaf.datum) for leaf in leaves)
+
+    @functools.cached_property
+    def has_riders(self) -> bool:
+        """Whether `SHARED` results follow those of another role."""
+        return self.results[-1].role != self.role
 
     def width(self, leg: Leg) -> int:
         """Return the number of values in a row."""

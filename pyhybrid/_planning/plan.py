@@ -14,7 +14,7 @@ from pyhybrid._kernels.torch.rows import term_blocks
 from pyhybrid._kernels.walk import Axis, Grid, Walk, index_dtype
 from pyhybrid._planning import keys
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.cache import once
+from pyhybrid._runtime.cache import Cache, once
 
 T = TypeVar("T")
 #: Fewer terms are sorted in less time than a stream takes to set up in a few calls.
@@ -189,6 +189,14 @@ class ListedPlan(Plan):
     def _walk(self, role: int, rows: Rows, columns: tuple[Tensor | None, ...]) -> Walk:
         grid = None if self._layout is None else _grid(self._layout, role)
         return Walk(role, (*self.shapes, ()), self.device, self.count, rows.pointers, columns, rows.longest, grid)
+
+
+_OF_ROWS = Cache()
+
+
+def plan_of_rows(shape: Shape, device: torch.device) -> Plan:
+    """Return the plan with one term for each row of its only role."""
+    return _OF_ROWS.get((shape, device), lambda: ListedPlan([shape], [None], math.prod(shape), device))
 
 
 def _grid(layout: Layout, role: int) -> Grid:

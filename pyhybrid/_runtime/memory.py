@@ -15,6 +15,8 @@ from pyhybrid._runtime.modes import tracing
 
 TOO_DENSE = "keep it sparse: contract takes onto=, and for sparse tensors it and the reductions take return_sparse=True"
 
+STRIDED = "is strided"
+
 # Below this, looking up the limit would cost more than it could save.
 _ALWAYS_FITS = 1 << 27
 
@@ -49,11 +51,11 @@ def flaw_for_kernels(tensor: torch.Tensor) -> str | None:
         return f"is on {tensor.device}"
     if tensor.is_nested or not private.has_storage(tensor) or private.is_symbolic_zero(tensor):
         return "has no plain memory"
-    if not tensor.is_contiguous():
-        return "is strided"
     if tensor.is_conj() or tensor.is_neg():
         return "is yet to be conjugated or negated"
-    return "has more elements than its storage, which was resized or freed" if exceeds_storage(tensor) else None
+    if exceeds_storage(tensor):
+        return "has more elements than its storage, which was resized or freed"
+    return None if tensor.is_contiguous() else STRIDED
 
 
 def exceeds_storage(tensor: torch.Tensor) -> bool:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pyhybrid._engine import lookup
-from pyhybrid._engine.aggregate import aggregate
+from pyhybrid._engine.aggregate import aggregate, reduce_message
+from pyhybrid._engine.linear import add_linear, linear
+from pyhybrid._engine.messages import applying
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full
 from pyhybrid.sparse import SparseTensor
@@ -24,6 +25,15 @@ def spread(X: SparseTensor, labels: str, nodes: Tensor) -> Tensor:
     return aggregate(plan, nodes)
 
 
+def _spread_sum(X: SparseTensor, nodes: dict[str, Tensor]) -> Tensor:
+    """Give each tuple the row of its node `"i"`, that of `"j"`, or in one pass the sum of the two."""
+    if len(nodes) == 1:
+        return spread(X, *nodes.popitem())
+    batch, rows = letters(X.sparse_dim - 2), Full(tuple(nodes["i"].shape[:-1]), X.device)
+    plan = lookup.plan_onto(f"{batch}i,{batch}j->{batch}ij", X._structure, rows, rows)
+    return reduce_message(plan, applying("add", (1, 2)), (nodes["i"], nodes["j"]))
+
+
 def concatenated(X: SparseTensor, parts: Sequence[Part]) -> Tensor:
     """Return the concatenation, with one row for each entry of X."""
     return torch.cat([rows if labels == "ij" else spread(X, labels, rows) for labels, rows in parts], -1)
@@ -32,20 +42,15 @@ def concatenated(X: SparseTensor, parts: Sequence[Part]) -> Tensor:
 def affine(X: SparseTensor, parts: Sequence[Part], weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply an affine map to a concatenation without making it. Node features are mapped before they are repeated."""
     blocks = list(zip(parts, weight.chunk(len(parts), 1), strict=True))
-    total = None
+    of_nodes = {}
     for kind in ("i", "j"):
         chosen = [(rows, block) for (labels, rows), block in blocks if labels == kind]
         if chosen:
             nodes, matrix = (torch.cat(side, -1) for side in zip(*chosen, strict=True))
-            term = spread(X, kind, F.linear(nodes, matrix, bias))
-            bias = None
-            total = term if total is None else total.add_(term)
+            of_nodes[kind], bias = linear(nodes, matrix, bias), None
+    total = _spread_sum(X, of_nodes) if of_nodes else None
     for (labels, rows), block in blocks:
-        if labels != "ij":
-            continue
-        if total is None:
-            total = F.linear(rows, block, bias)
-        else:
-            total.addmm_(rows.to(total.dtype), block.T.to(total.dtype))
+        if labels == "ij":
+            total = linear(rows, block, bias) if total is None else add_linear(total, rows, block)
     assert total is not None
     return total

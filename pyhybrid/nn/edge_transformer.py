@@ -12,6 +12,7 @@ from pyhybrid.nn.layers import Layer, T
 from pyhybrid.nn.messages import Message, product_of
 from pyhybrid.nn.mlp import MLP, Norm
 from pyhybrid.nn.packing import packed, unpacked
+from pyhybrid.nn.submodules import mapped
 from pyhybrid.sparse import SparseTensor
 
 
@@ -62,7 +63,7 @@ class EdgeTransformerConv(Layer):
         entries = packed(X)
         head_shape = (self.heads, self.out_channels // self.heads)
         Q, K, U, V = (
-            unpacked(linear(entries._stored()).unflatten(-1, head_shape), entries, X)
+            unpacked(mapped(linear, entries._stored()).unflatten(-1, head_shape), entries, X)
             for linear in (self.q, self.k, self.u, self.v)
         )
         scale = head_shape[1] ** -0.5

@@ -11,7 +11,7 @@ from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.nn import batch_norm
 from pyhybrid.nn.packing import packed, unpacked
-from pyhybrid.nn.submodules import is_plain, reset_children
+from pyhybrid.nn.submodules import is_plain, mapped, reset_children
 
 #: A name, None, or what makes a module from the number of channels.
 Norm = str | Callable[[int], nn.Module] | None
@@ -103,7 +103,7 @@ class MLP(nn.Module):
         width = getattr(first, "in_features", rows.shape[-1] if rows.ndim else 1)
         if rows.shape[-1:] != (width,) or (entries is not None and not entries.dense_dim):
             raise InputError(f"the input has shape {list(x.shape)}; it must end in a dense dim of {width}")
-        out = self.finish(first(rows.reshape(-1, width)))
+        out = self.finish(mapped(first, rows.reshape(-1, width)))
         out = out.reshape(*rows.shape[:-1], out.shape[-1])
         return out if entries is None else unpacked(out, entries, x)
 
@@ -111,7 +111,7 @@ class MLP(nn.Module):
         """Apply all that comes after the first linear map, to `[rows, out_channels]`."""
         for number, (norm, activation) in enumerate(zip(self.norms, self.activations, strict=True)):
             if number:
-                rows = self.linears[number](rows)
+                rows = mapped(self.linears[number], rows)
             rows = self.dropout(batch_norm.activated(norm, activation, rows))
         return rows
 

@@ -1,7 +1,8 @@
 """What layers do with the modules inside them."""
 
-from torch import nn
+from torch import Tensor, nn
 
+from pyhybrid._engine.linear import linear
 from pyhybrid._runtime import private
 
 
@@ -11,6 +12,13 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     Pruning and `spectral_norm` add hooks, parametrizations change the class, and adapters wrap it or replace `forward`.
     """
     return type(module) is kind and "forward" not in module.__dict__ and not private.has_hooks(module)
+
+
+def mapped(module: nn.Module, rows: Tensor) -> Tensor:
+    """Call what stands for a linear map."""
+    if isinstance(module, nn.Linear) and is_plain(module, nn.Linear):
+        return linear(rows, module.weight, module.bias)
+    return module(rows)
 
 
 def reset_children(module: nn.Module) -> None:

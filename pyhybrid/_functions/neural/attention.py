@@ -136,9 +136,6 @@ def _over_pairs(
     biases = []
     if pairs._values is not None:
         bias = spread(pairs._values, len(each_head))
-        if bias.requires_grad:
-            # LLVM aborts on a kernel that sums a gradient over exactly two heads, so autograd takes that sum.
-            bias = bias.expand(each_head)
         operands["pair"] = ("ij", pairs._like(pairs._structure, bias))
         biases.append("pair")
     if valid is not None:

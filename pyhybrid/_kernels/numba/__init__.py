@@ -1,5 +1,6 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
+from pyhybrid._kernels.numba import matrices
 from pyhybrid._kernels.numba.coordinates import compress, equal, narrowed, owners, survey
 from pyhybrid._kernels.numba.picking import between, ranges, spans, take, within
 from pyhybrid._kernels.numba.reaching import path_counts, reached
@@ -17,6 +18,7 @@ __all__ = [
     "group",
     "list_paths",
     "lookup",
+    "matrices",
     "narrowed",
     "owners",
     "path_counts",

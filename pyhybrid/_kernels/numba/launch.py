@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 CHECKED = bool(numba.config.BOUNDSCHECK)
 # Work is counted in steps of about a nanosecond. Waking a thread costs a few thousand.
 _WORK_FOR_A_THREAD = 10_000
+_MOST_FIXED_PARTS = 16
 
 
 def parts_for(work: int, per_thread: int = 1) -> int:
@@ -28,6 +29,11 @@ def parts_for(work: int, per_thread: int = 1) -> int:
         return 1
     count = threads.available()
     return 1 if count == 1 else min(count * per_thread, work // _WORK_FOR_A_THREAD)
+
+
+def fixed_parts(most: int) -> int:
+    """Return a power of two for cuts that decide the bits of a result, and so must not depend on the threads."""
+    return 1 << (max(min(most, _MOST_FIXED_PARTS), 1).bit_length() - 1)
 
 
 @register_jitable(_nrt=False, error_model="numpy")

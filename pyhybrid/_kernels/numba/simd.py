@@ -176,6 +176,10 @@ class Lanes:
         second = vector if other is None else other.value
         return self._new(self.builder.shuffle_vector(vector, second, ir.VectorType(INT32, len(chosen))(chosen)))
 
+    def lane(self, number: int) -> "Lanes":
+        """Return one lane as a scalar."""
+        return self._new(self.builder.extract_element(self.value, INT32(number)))
+
     def repeated(self, count: int, lane: int = 0) -> "Lanes":
         """Return one lane, `count` times."""
         return self.pick([lane] * count)
@@ -203,6 +207,8 @@ def sums(vectors: list[Lanes]) -> Lanes:
     """
     count, length = len(vectors), vectors[0].count
     assert length is not None
+    if (count, length) == (1, 2):  # As shuffles, this can abort LLVM's VectorCombine pass.
+        return (vectors[0].lane(0) + vectors[0].lane(1)).repeated(1)
 
     def added(evens: list[int], distance: int) -> list[Lanes]:
         pairs = zip(vectors[::2], vectors[1::2] + vectors[-1:], strict=False)
@@ -302,6 +308,8 @@ class Code:
         here, entry = self.builder.block, self.builder.function.entry_basic_block
         self.builder.position_at_start(entry)
         pointer = self.builder.alloca(kind, count)
+        if count > 1:
+            pointer.align = 64
         self.builder.position_at_end(here)
         return pointer
 

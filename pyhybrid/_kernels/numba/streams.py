@@ -11,7 +11,7 @@ from pyhybrid._kernels import fused, threads
 from pyhybrid._kernels.expression import ordered
 from pyhybrid._kernels.numba import machine_code
 from pyhybrid._kernels.numba.accumulators import Accumulators, cells_of
-from pyhybrid._kernels.numba.launch import CHECKED, CPU, empty, pack, parts_for, run
+from pyhybrid._kernels.numba.launch import CHECKED, CPU, empty, fixed_parts, pack, parts_for, run
 from pyhybrid._kernels.numba.rows import native
 from pyhybrid._kernels.numba.simd import Code
 from pyhybrid._kernels.numba.stream_loops import (
@@ -33,12 +33,9 @@ from pyhybrid._runtime import memory
 ListForm = tuple[tuple[int, torch.dtype | None], ...]
 Function = Callable[[int], None]
 
-# Where the cuts decide the bits of a result, their number follows from the terms alone, and not from the threads.
-_MOST_PARTS = 16
 _TERMS_FOR_A_PART = 1 << 14
 # Three columns while the parts are joined, and then while they are grouped.
 _LISTING = Cost(24, FEWER_TERMS)
-_MERGES = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "mul": torch.mul}
 _FUNCTIONS: dict[Hashable, Function] = {}
 
 
@@ -120,15 +117,12 @@ def _in_place(stream: Stream, task: Task, function: Function, operands: Operands
     return results
 
 
-def _fixed_parts(terms: int, most: int) -> int:
-    """Return a power of two that is at most `most`."""
-    return 1 << max(min(terms // _TERMS_FOR_A_PART, most, _MOST_PARTS), 1).bit_length() - 1
-
-
 def _in_copies(stream: Stream, task: Task, function: Function, operands: Operands) -> list[Tensor]:
     rows = stream.sizes[task.role]
     # Clearing and merging the copies should take less time than the terms do.
-    parts = _fixed_parts(stream.terms, max(stream.terms // (8 * rows), 1 + (stream.terms > 2 * rows)))
+    parts = fixed_parts(
+        min(stream.terms // _TERMS_FOR_A_PART, max(stream.terms // (8 * rows), 1 + (stream.terms > 2 * rows)))
+    )
     cells = [empty((parts, rows, cell.width), cell.dtype) for cell in cells_of(task)]
     arguments = (1, *task.channels, *cells[: len(task.results)], *operands, *cells, rows)
     if isinstance(stream.source, Paths):
@@ -141,26 +135,18 @@ def _in_copies(stream: Stream, task: Task, function: Function, operands: Operand
     results = []
     for copies, leg in zip(cells, task.results, strict=False):
         out = empty(stream.shapes[task.role] + leg.shape, leg.dtype)
-        flat = out.view(rows, -1).copy_(_merged(copies, task.reduction))
+        flat = out.view(rows, -1).copy_(fused.merged(copies, task.reduction))
         if len(cells) > len(task.results):
-            flat.masked_fill_(_merged(cells[-1], "max") == 0, 0)
+            flat.masked_fill_(fused.merged(cells[-1], "max") == 0, 0)
         results.append(out)
     return results
-
-
-def _merged(copies: Tensor, reduction: str) -> Tensor:
-    """Reduce the first dim in place, in an order that depends on its size alone."""
-    while copies.shape[0] > 1:
-        first, second = copies.chunk(2)
-        copies = _MERGES[reduction](first, second, out=first)
-    return copies[0]
 
 
 def list_paths(paths: Paths, most: int | None = None) -> Tensor | None:
     """Return the terms as `[3, terms]`, in the order of the first operand. Give up if they are far more than `most`."""
     form, bound = _path_form(paths), int(paths.work[-1])
     function = _compiled(form, lambda code: PathLoop(code, form).emit(IntoList(code)))
-    parts = _fixed_parts(bound + paths.first.keys.shape[0], _MOST_PARTS)
+    parts = fixed_parts((bound + paths.first.keys.shape[0]) // _TERMS_FOR_A_PART)
 
     def listed(rooms: list[int], limit: int) -> tuple[list[int], list[Tensor] | None]:
         starts = list(accumulate([room + GAP for room in rooms], initial=0))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from pyhybrid._kernels import riders
 from pyhybrid._kernels.expression import Node
 from pyhybrid._kernels.fused import flat as contiguous  # noqa: F401  (part of a back end's interface)
 from pyhybrid._kernels.operations import OPERATIONS, Scope, spelled_out
@@ -36,6 +37,8 @@ def scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, order
 
 def reduce_rows(walk: Walk, task: Task, operands: Operands, scatter: Scatter = scatter) -> list[Tensor]:
     """Reduce each row's terms; see `pyhybrid._kernels.reduce_rows`."""
+    if task.has_riders:
+        return riders.reduce_rows(reduce_rows, walk, task, operands)
     device, is_extremum = walk.device, task.reduction in ("max", "min")
     totals = [_start(walk, task, number) for number in range(len(task.results))]
     reached = torch.zeros(walk.rows if is_extremum else 0, dtype=torch.bool, device=device)
