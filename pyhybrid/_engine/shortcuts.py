@@ -16,7 +16,7 @@ from pyhybrid._kernels.task import Task
 from pyhybrid._planning.structures import AnyStructure
 
 #: The most values in an operand. Beyond that a shortcut would save little, and be one more holder of a large plan.
-MOST_VALUES = 1 << 16
+MOST_VALUES = 1 << 18
 
 
 class Shortcut(NamedTuple):

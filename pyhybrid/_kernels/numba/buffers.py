@@ -13,6 +13,8 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from pyhybrid._kernels.numba import simd
+
 INT64 = ir.IntType(64)
 
 
@@ -70,3 +72,13 @@ def _setitem(buffer: Any, index: Any, value: Any) -> Any:
 def length(_: Any, buffer: Buffer) -> Any:
     """Return the number of values in a buffer."""
     return types.int64(buffer), lambda context, builder, signature, values: builder.extract_value(values[0], 1)
+
+
+@intrinsic
+def prefetch(_: Any, buffer: Buffer, index: Any) -> Any:
+    """Start loading `buffer[index]` into the cache. It may lie outside the buffer."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        simd.prefetch(builder, builder.gep(builder.extract_value(values[0], 0), [values[1]]))
+
+    return types.none(buffer, types.int64), emit

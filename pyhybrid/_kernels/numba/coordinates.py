@@ -124,11 +124,20 @@ def compress(keys: Tensor, groups: int) -> Tensor:
 
 @Kernel
 def _owners(part: int, parts: int, pointers: Any, out: Any) -> None:
-    for group in range(balanced(pointers, part, parts), balanced(pointers, part + 1, parts)):
-        for entry in range(pointers[group], pointers[group + 1]):
-            out[entry] = group
+    """Let each group mark its start, over the marks of empty ones before it. A running maximum fills the rest."""
+    low, high = balanced(pointers, part, parts), balanced(pointers, part + 1, parts)
+    start, stop = pointers[low], pointers[high]
+    for entry in range(start, stop):
+        out[entry] = 0
+    for group in range(low, high):
+        if pointers[group] < stop:
+            out[pointers[group]] = group
+    owner = 0
+    for entry in range(start, stop):
+        owner = max(owner, out[entry])
+        out[entry] = owner
 
 
 def owners(pointers: Tensor, out: Tensor) -> None:
     """Write each entry's group."""
-    _owners(parts_for(out.shape[0] // 2 + 4 * pointers.shape[0]), pointers.contiguous(), out)
+    _owners(parts_for((out.shape[0] + pointers.shape[0]) // 2), pointers.contiguous(), out)

@@ -9,7 +9,7 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from pyhybrid._kernels.numba.buffers import length
+from pyhybrid._kernels.numba.buffers import length, prefetch
 from pyhybrid._kernels.numba.launch import CPU, Kernel, balanced, empty, first_at_least, parts_for, share
 from pyhybrid._kernels.tables import Bound
 from pyhybrid._kernels.walk import index_dtype
@@ -84,6 +84,8 @@ def _spans(
     for query in range(start, stop):
         low, high, known = 0, entries, 0
         if pointers is not None:
+            prefetch(pointers, queries[min(query + 16, stop - 1)])
+            prefetch(coordinates, pointers[queries[min(query + 8, stop - 1)]] + 8)
             low, high, known = pointers[queries[query]], pointers[queries[query] + 1], 1
         for dim in range(known, length(queries) // count):
             key, base = queries[dim * count + query], (dim - known) * entries
@@ -121,6 +123,7 @@ def ranges(starts: Tensor, pointers: Tensor, total: int, entries: int) -> Tensor
 def _take(part: int, parts: int, column: Any, rows: Any, out: Any) -> None:
     start, stop = share(length(rows), part, parts)
     for slot in range(start, stop):
+        prefetch(column, rows[min(slot + 64, stop - 1)])
         out[slot] = column[rows[slot]]
 
 

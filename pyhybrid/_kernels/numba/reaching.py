@@ -1,7 +1,7 @@
 """Finds the entries of a sparse product row by row, without listing its terms.
 
-A row of the result is a set of columns, held as one bit each. Neighbouring columns of the second operand share a word,
-so clustered graphs take far fewer steps than they have terms.
+A row of the result is a set of columns, each marked by a byte. Where neighbouring columns are common, as in clustered
+graphs, the marks are bits, and one step sets up to 64 of them.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
-from pyhybrid._kernels.numba.buffers import INT64, address, length
+from pyhybrid._kernels.numba.buffers import INT64, address, length, prefetch
 from pyhybrid._kernels.numba.launch import CPU, Kernel, balanced, empty, parts_for
 from pyhybrid._kernels.stream import Adjacency
+
+# Up to this many paths, room for as many entries is cheaper than counting those first.
+_ROOM_WITHOUT_COUNTING = 1 << 22
 
 
 @intrinsic
@@ -90,42 +93,47 @@ def _pack(part: int, parts: int, pointers: Any, keys: Any, ends: Any, words: Any
         ends[row] = slot + 1
 
 
-@Kernel
-def _count_columns(
-    part: int, parts: int, work: Any, pointers: Any, links: Any, starts: Any, ends: Any, words: Any, masks: Any,
-    scratch: Any, counts: Any,
-) -> None:  # fmt: skip
-    """Beside each word of the scratch stands the row that wrote it last, so nothing needs clearing."""
-    base = part * (length(scratch) // parts)
-    for row in range(balanced(work, part, parts), balanced(work, part + 1, parts)):
-        count = 0
-        for position in range(pointers[row], pointers[row + 1]):
-            for step in range(starts[links[position]], ends[links[position]]):
-                slot, mask = base + 2 * words[step], masks[step]
-                seen = scratch[slot] & -(scratch[slot + 1] == row + 1)
-                count += _bit_count(mask & ~seen)
-                scratch[slot], scratch[slot + 1] = seen | mask, row + 1
-        counts[row + 1] = count
+@register_jitable(_nrt=False, error_model="numpy")
+def _list_bits(columns: Any, slot: int, start: int, mask: int) -> int:
+    """Write the columns of a mask that has some, and return the next slot. Most have two at most, so those take no branch."""
+    rest = mask & (mask - 1)
+    columns[slot + (rest != 0)] = start + _lowest_bit(rest | 1 << 63)
+    columns[slot] = start + _lowest_bit(mask)
+    slot += 1 + (rest != 0)
+    rest &= rest - 1
+    while rest:
+        columns[slot] = start + _lowest_bit(rest)
+        rest &= rest - 1
+        slot += 1
+    return slot
 
 
 @Kernel
-def _list_columns(
-    part: int, parts: int, work: Any, pointers: Any, links: Any, starts: Any, ends: Any, words: Any, masks: Any,
-    bits: Any, used_words: Any, used_blocks: Any, offsets: Any, columns: Any,
+def _reach(
+    part: int, parts: int, work: Any, pointers: Any, links: Any, starts: Any, ends: Any, keys: Any, masks: Any,
+    marks: Any, used_words: Any, used_blocks: Any, offsets: Any, counts: Any, columns: Any, spans: Any,
 ) -> None:  # fmt: skip
-    """Two levels of flags say which words, and which blocks of 64 words, hold any bit."""
+    """Count each row's columns. Given `offsets`, list each part's from that of its first row on, as `spans` will say.
+
+    Two levels of flags say which words of 64 columns, and which blocks of 64 words, hold any mark.
+    """
     regions = length(used_blocks) // 64 // parts
-    base = part * regions * 4096
-    for row in range(balanced(work, part, parts), balanced(work, part + 1, parts)):
-        slot = offsets[row]
-        if slot == offsets[row + 1]:
-            continue
+    base, last = part * regions * 4096, length(links) - 1
+    begin, end = balanced(work, part, parts), balanced(work, part + 1, parts)
+    slot = spans[2 * part] = 0 if offsets is None else offsets[begin]
+    for row in range(begin, end):
         for position in range(pointers[row], pointers[row + 1]):
+            prefetch(keys, starts[links[min(position + 8, last)]])
             for step in range(starts[links[position]], ends[links[position]]):
-                word = base + words[step]
-                bits[word] |= masks[step]
+                if masks is None:
+                    word = base + (keys[step] >> 6)
+                    marks[64 * base + keys[step]] = 1
+                else:
+                    word = base + keys[step]
+                    marks[word] |= masks[step]
                 used_words[word] = used_blocks[word >> 6] = 1
-        for region in range(part * regions, (part + 1) * regions):
+        first = slot
+        for region in range(part * regions, (part + 1) * regions if work[row + 1] > work[row] else 0):
             blocks = _take_flags(used_blocks, region)
             while blocks:
                 block = 64 * region + _lowest_bit(blocks)
@@ -134,11 +142,26 @@ def _list_columns(
                 while found:
                     word = 64 * block + _lowest_bit(found)
                     found &= found - 1
-                    mask, bits[word] = bits[word], 0
-                    while mask:
-                        columns[slot] = 64 * (word - base) + _lowest_bit(mask)
-                        mask &= mask - 1
-                        slot += 1
+                    if masks is None:
+                        mask = _take_flags(marks, word)
+                    else:
+                        mask, marks[word] = marks[word], 0
+                    if columns is None:
+                        slot += _bit_count(mask)
+                    else:
+                        slot = _list_bits(columns, slot, 64 * (word - base), mask)
+        counts[row + 1] = slot - first
+    spans[2 * part + 1] = slot
+
+
+def _steps(second: Adjacency) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Return where each row's steps start and end, and their columns, or if that saves many, words and masks."""
+    entries, rows = second.keys.shape[0], second.pointers.shape[0] - 1
+    ends, words, masks = empty(rows, torch.int32), empty(entries, torch.int32), empty(entries)
+    _pack(parts_for(entries + 4 * rows), second.pointers, second.keys, ends, words, masks)
+    if 2 * int((ends - second.pointers[:-1]).sum()) < entries:
+        return second.pointers, ends, words, masks
+    return second.pointers, second.pointers[1:], second.keys, None
 
 
 def reached(
@@ -146,26 +169,28 @@ def reached(
 ) -> Adjacency | None:
     """Return the entries of a product that has `size` columns, unless they are too many for int32.
 
-    `require` is told the number of entries, and raises if they will not fit.
+    `require` is told their number if it may be large, and raises if they will not fit.
     """
-    entries, paths = second.keys.shape[0], int(work[-1])
-    ends, words, masks = empty(second.pointers.shape[0], torch.int32), empty(entries, torch.int32), empty(entries)
-    _pack(parts_for(entries + 4 * len(ends)), second.pointers, second.keys, ends, words, masks)
-    operands = work, first.pointers, first.keys, second.pointers, ends, words, masks
-
-    regions = (size >> 18) + 1
-    # Each part has a scratch of its own, which must not dwarf the work.
-    parts = max(1, min(parts_for(paths, 4), paths // (1024 * regions)))
-    offsets = empty(work.shape[0])
-    _count_columns(
-        parts, *operands, torch.zeros(parts * (2 * (size >> 6) + 16), dtype=torch.int64, device=CPU), offsets
-    )
-    total = int(_summed(offsets)[-1])
-    require(total)
-    if total >= 2**31:
-        return None
-    bits = torch.zeros(parts * regions * 4096, dtype=torch.int64, device=CPU)
-    flags = [torch.zeros(parts * regions * count, dtype=torch.uint8, device=CPU) for count in (4096, 64)]
-    columns = empty(total, torch.int32)
-    _list_columns(parts, *operands, bits, *flags, offsets, columns)
-    return Adjacency(offsets.int(), columns)
+    steps, paths, regions = _steps(second), int(work[-1]), (size >> 18) + 1
+    marks = (1 << 18, torch.uint8) if steps[-1] is None else (4096, torch.int64)
+    # Each part has marks of its own, which must not dwarf the work.
+    parts = max(1, min(parts_for(paths, 2), paths // (regions << 13)))
+    scratch = [
+        empty(parts * regions * count, dtype).zero_()
+        for count, dtype in (marks, (4096, torch.uint8), (64, torch.uint8))
+    ]
+    arguments, spans = (work, first.pointers, first.keys, *steps, *scratch), empty((parts, 2))
+    offsets, counts = work, empty(work.shape[0])
+    if paths > _ROOM_WITHOUT_COUNTING:
+        offsets = empty(work.shape[0])
+        _reach(parts, *arguments, None, offsets, None, spans)
+        require(int(_summed(offsets)[-1]))
+        if offsets[-1] >= 2**31:
+            return None
+    # Of the room for all paths, only the pages that are written cost anything. Huge ones would be few and far between.
+    columns = torch.empty(int(offsets[-1]), dtype=torch.int32, device=CPU)
+    _reach(parts, *arguments, offsets, counts, columns, spans)
+    total = int(_summed(counts)[-1])
+    if total < len(columns):
+        columns = torch.cat([columns[start:stop] for start, stop in spans.tolist()], out=empty(total, torch.int32))
+    return Adjacency(counts.int(), columns)

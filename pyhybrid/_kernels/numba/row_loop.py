@@ -52,6 +52,9 @@ class Row(NamedTuple):
     is_empty: Lanes
     #: Opens a loop over its terms, of which there are at most `PIECE`.
     terms: Callable[[], contextlib.AbstractContextManager[Term]]
+    #: Its number in its role, and where its terms start and stop in the lists.
+    number: Lanes
+    span: tuple[Lanes, Lanes]
 
 
 class _Axis(NamedTuple):
@@ -125,11 +128,18 @@ class RowLoop:
 
     def emit(self, body: Callable[[Row], None]) -> None:
         """Finish the function, with `body` writing the code for a row."""
-        with self.parts.claimed() as part:
-            begin, end = self._first_item(part), self._first_item(part + 1)
+
+        def rows(begin: Lanes, end: Lanes) -> None:
             cursor = _Cursor(self.code, self.outer, 1 + len(self.roles))
             with self.code.loop(begin, end) as item:
                 self._item(item, cursor, body)
+
+        self.emit_runs(rows)
+
+    def emit_runs(self, body: Callable[[Lanes, Lanes], None]) -> None:
+        """Finish the function, with `body` writing the code for a part's first item up to its end."""
+        with self.parts.claimed() as part:
+            body(self._first_item(part), self._first_item(part + 1))
 
     def _first_item(self, part: Lanes) -> Lanes:
         """Return where a part starts. Where it can be known, parts get equal work."""
@@ -171,7 +181,7 @@ class RowLoop:
                             coming[other] = column.load((term + _LOOK_AHEAD).at_most(self.last_term))
                     yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows}, coming)
 
-            body(Row(item if in_pieces else row, first.equals(stop) & int(not in_pieces), terms))
+            body(Row(item if in_pieces else row, first.equals(stop) & int(not in_pieces), terms, row, (first, stop)))
 
     def _allowed(
         self, start: Lanes, low: Lanes, high: Lanes, bases: list[Lanes]

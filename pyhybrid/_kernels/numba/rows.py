@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyhybrid._kernels import choice, fused
 from pyhybrid._kernels.expression import ordered
-from pyhybrid._kernels.numba import machine_code, vector_row
+from pyhybrid._kernels.numba import machine_code, scalar_rows, vector_row
 from pyhybrid._kernels.numba.expression_row import ExpressionRow
 from pyhybrid._kernels.numba.launch import CHECKED, pack, parts_for, run
 from pyhybrid._kernels.numba.row_loop import PIECE, Items, RowLoop
@@ -71,9 +71,17 @@ def _kernel(task: Task, form: Form, items: Items) -> _Kernel:
     if key not in _FUNCTIONS:
         code = Code(CHECKED)
         loop = RowLoop(code, form, task.role, task.roles, items)
-        loop.emit(ExpressionRow(code, task) if task.roots else vector_row.VectorRow(code, task))
+        if scalar_rows.suits(task, form):
+            scalar_rows.ScalarRows(code, task, loop).emit()
+        else:
+            loop.emit(ExpressionRow(code, task) if task.roots else vector_row.VectorRow(code, task))
         _FUNCTIONS[key] = machine_code.function_of(code.module)
     return _Kernel(_FUNCTIONS[key], roles, array("q", sizes), cost)
+
+
+def _occupied(pointers: Tensor) -> Tensor:
+    starts = pointers.numpy()
+    return torch.from_numpy((starts[1:] != starts[:-1]).nonzero()[0])
 
 
 def _launch(
@@ -86,7 +94,7 @@ def _launch(
         terms = count * PIECE
     elif walk.grid is None and count > 2 * terms + 1000 and task.reduction != "mul":
         # Most rows are empty. One fill is faster than a store for each, behind a branch that cannot be predicted.
-        listing = walk.remember("occupied", lambda: walk.starts().diff().nonzero()[:, 0].contiguous())
+        listing = walk.remember("occupied", lambda: _occupied(walk.starts()))
         items, count = Items.OCCUPIED, len(listing)
         for out in results:
             out.zero_()

@@ -167,6 +167,16 @@ class Lanes:
         """Return a scalar flag that says whether any of these flags is set."""
         return ~self._new(self.builder.bitcast(self.value, ir.IntType(self.count or 1))).equals(0)
 
+    def how_many(self) -> "Lanes":
+        """Return how many of these flags are set."""
+        bits = self._new(self.builder.bitcast(self.value, ir.IntType(self.count or 1))).to(INT64, signed=False)
+        return self._new(self.builder.ctpop(bits.value))
+
+    def compressed(self, flags: "Lanes") -> "Lanes":
+        """Move the flagged ones of sixteen int32 to the front. It takes AVX-512."""
+        arguments = [self.value, self.value, flags.value]
+        return self._new(call(self.builder, "llvm.x86.avx512.mask.compress.v16i32", self.value.type, arguments))
+
     def pick(self, lanes: Iterable[int], other: "Lanes | None" = None) -> "Lanes":
         """Return the chosen lanes of this vector followed by `other`. A scalar counts as one lane."""
         chosen = list(lanes)
@@ -198,6 +208,12 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[ir.V
     """Call a function that LLVM provides."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Start loading a line into the cache."""
+    line = builder.bitcast(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, INT32(0), INT32(3), INT32(1)])
 
 
 def sums(vectors: list[Lanes]) -> Lanes:
@@ -281,6 +297,10 @@ class Code:
         """Return a constant vector."""
         return Lanes(self.builder, ir.VectorType(element, count)(None)).like(value)
 
+    def counting(self, element: ir.Type, count: int) -> Lanes:
+        """Return the vector 0, 1, 2 and so on."""
+        return Lanes(self.builder, ir.VectorType(element, count)(list(range(count))))
+
     def next_word(self) -> ir.Value:
         """Return the pointer to the block's next word."""
         self._words += 1
@@ -362,22 +382,52 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
     length: Lanes | None
 
-    def _address(self, index: Lanes, count: int | None) -> ir.Value:
+    def _address(self, index: Lanes, count: int | None, mask: Lanes | None = None) -> ir.Value:
         builder = self.code.builder
-        if self.code.checked and self.length is not None:
-            with self.code.when((index < 0) | (index + (count or 1) > self.length)):
-                builder.ret_void()
+        if self.code.checked:
+            self._check(index.repeated(count or 1) + self.code.counting(INT64, count or 1), mask)
         pointer = builder.gep(self.pointer, [index.value], inbounds=True)
         return pointer if count is None else builder.bitcast(pointer, ir.VectorType(self._element, count).as_pointer())
+
+    def _check(self, indices: Lanes, mask: Lanes | None) -> None:
+        assert self.length is not None
+        is_outside = (indices < 0) | (indices >= self.length.repeated(indices.count or 1))
+        with self.code.when((is_outside if mask is None else is_outside & mask).any()):
+            self.code.builder.ret_void()
 
     @property
     def _element(self) -> ir.Type:
         return element_of(self.dtype)
 
-    def load(self, index: Lanes, element: ir.Type = INT64, count: int | None = None) -> Lanes:
-        """Return one value, or a vector of `count`, converted to `element`."""
-        builder = self.code.builder
-        lanes = Lanes(builder, builder.load(self._address(index, count), align=self.dtype.itemsize))
+    def load(
+        self, index: Lanes, element: ir.Type = INT64, count: int | None = None, mask: Lanes | None = None
+    ) -> Lanes:
+        """Return one value, or a vector of `count`, converted to `element`. What a mask leaves out is 0."""
+        address = self._address(index, count, mask)
+        if mask is None:
+            return self._decoded(self.code.builder.load(address, align=self.dtype.itemsize), element)
+        return self._decoded(self._masked("load", "p0", address, mask), element)
+
+    def after(self, start: Lanes) -> "Buffer":
+        """Return the buffer from a position on."""
+        pointer = self.code.builder.gep(self.pointer, [start.value])
+        return self._replace(pointer=pointer, length=self.length and self.length - start)
+
+    def gather(self, indices: Lanes, element: ir.Type, mask: Lanes) -> Lanes:
+        """Return the values at a vector of positions, as `load` does."""
+        if self.code.checked:
+            self._check(indices.to(INT64), mask)
+        pointers = self.code.builder.gep(self.pointer, [indices.value], source_etype=self._element)
+        pointers.type = ir.VectorType(self.pointer.type, indices.count)  # llvmlite knows no vectors of addresses
+        return self._decoded(self._masked("gather", f"v{indices.count}p0", pointers, mask), element)
+
+    def _masked(self, name: str, suffix: str, address: ir.Value, mask: Lanes) -> ir.Value:
+        kind = ir.VectorType(self._element, mask.count)
+        name = f"llvm.masked.{name}.v{mask.count}{self._element.intrinsic_name}.{suffix}"
+        return call(self.code.builder, name, kind, [address, INT32(self.dtype.itemsize), mask.value, kind(None)])
+
+    def _decoded(self, stored: ir.Value, element: ir.Type) -> Lanes:
+        lanes = Lanes(self.code.builder, stored)
         if self.dtype is torch.bfloat16:
             lanes = (lanes.to(INT32, signed=False) << 16).bits_as(FLOAT)
         elif self.dtype is torch.float16:
@@ -386,7 +436,7 @@ class Buffer(NamedTuple):
             lanes = ~lanes.equals(0)
         return lanes.to(element, self.dtype.is_signed)
 
-    def store(self, index: Lanes, lanes: Lanes) -> None:
+    def store(self, index: Lanes, lanes: Lanes, mask: Lanes | None = None) -> None:
         """Convert and write a scalar or a vector."""
         if self.dtype is torch.bfloat16:
             bits = lanes.to(FLOAT).bits_as(INT32)
@@ -396,11 +446,19 @@ class Buffer(NamedTuple):
             lanes = lanes.to(FLOAT)
         elif self.dtype is torch.bool:
             lanes = ~lanes.equals(0)
-        self.code.builder.store(lanes.to(self._element).value, self._address(index, lanes.count), self.dtype.itemsize)
+        builder, value, address = (
+            self.code.builder,
+            lanes.to(self._element).value,
+            self._address(index, lanes.count, mask),
+        )
+        if mask is None:
+            builder.store(value, address, self.dtype.itemsize)
+        else:
+            name = f"llvm.masked.store.v{mask.count}{self._element.intrinsic_name}.p0"
+            call(builder, name, ir.VoidType(), [value, address, INT32(self.dtype.itemsize), mask.value])
 
     def prefetch(self, index: Lanes, count: int) -> None:
         """Start loading values into the cache. They may lie outside the buffer."""
         builder = self.code.builder
         for offset in range(0, count, 64 // self.dtype.itemsize):
-            line = builder.bitcast(builder.gep(self.pointer, [(index + offset).value]), ir.IntType(8).as_pointer())
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, INT32(0), INT32(3), INT32(1)])
+            prefetch(builder, builder.gep(self.pointer, [(index + offset).value]))

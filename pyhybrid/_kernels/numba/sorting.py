@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyhybrid._kernels.numba.buffers import length
+from pyhybrid._kernels.numba.buffers import length, prefetch
 from pyhybrid._kernels.numba.launch import Kernel, empty, parts_for, share
 from pyhybrid._kernels.tables import Groups, Runs
 from pyhybrid._kernels.walk import index_dtype
@@ -32,15 +32,23 @@ def _count(part: int, parts: int, keys: Any, shift: int, mask: int, counts: Any,
 def _offsets(_part: int, _parts: int, counts: Any, pointers: Any, facts: Any) -> None:
     """Turn each part's counts into the positions at which it writes."""
     groups, parts = length(pointers) - 1, length(facts) - 1
-    total = longest = 0
+    # With the parts outermost, all loops but the running sum are vectorised.
     for key in range(groups):
-        pointers[key] = start = total
-        for part in range(parts):
-            count = counts[part * groups + key]
-            counts[part * groups + key] = total
-            total += count
-        longest = max(longest, total - start)
-    pointers[groups] = total
+        pointers[key + 1] = counts[key]
+    for part in range(1, parts):
+        for key in range(groups):
+            before = pointers[key + 1]
+            pointers[key + 1] = before + counts[part * groups + key]
+            counts[part * groups + key] = before
+    pointers[0] = total = longest = 0
+    for key in range(groups):
+        count = pointers[key + 1]
+        counts[key], longest = total, max(longest, count)
+        total += count
+        pointers[key + 1] = total
+    for part in range(1, parts):
+        for key in range(groups):
+            counts[part * groups + key] += pointers[key]
     facts[0] = longest
 
 
@@ -51,7 +59,13 @@ def _place(
 ) -> None:  # fmt: skip
     base = part * (length(offsets) // parts)
     start, stop = share(length(keys), part, parts)
+    is_scattered = length(offsets) // parts > 4096 and length(keys) > 1 << 18
     for position in range(start, stop):
+        if is_scattered:
+            coming = offsets[base + (keys[min(position + 16, stop - 1)] >> shift & mask)]
+            prefetch(firsts, coming)
+            if seconds is not None:
+                prefetch(seconds, coming)
         slot = base + (keys[position] >> shift & mask)
         target = offsets[slot]
         offsets[slot] = target + 1

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import torch
 
+from pyhybrid._kernels.numba import machine_code
 from pyhybrid._kernels.numba.accumulators import Accumulators
 from pyhybrid._kernels.numba.row_loop import Parts, Term, balanced, entry_of
-from pyhybrid._kernels.numba.simd import Buffer, Code, Lanes
+from pyhybrid._kernels.numba.simd import INT32, Buffer, Code, Lanes
 from pyhybrid._kernels.task import OUT, SHARED
 
 # A row of the second operand is searched, and not scanned, if it is this many times as long as the target's.
 _SEARCH_FROM = 16
-#: Between two parts of a list lie this many slots: one to write past the end, and enough to share no cache line.
+#: Between two parts of a list lie this many slots: for a vector written past the end.
 GAP = 16
 
 
@@ -25,6 +26,8 @@ class Sink:
 
     #: Whether it must be told which entry of the target a path ends in, or only the column.
     needs_entries = True
+    #: How many candidates it takes at once, as vectors of int32, when it scans for those in a target.
+    lanes = 1
 
     @contextlib.contextmanager
     def part(self, part: Lanes) -> Iterator[None]:
@@ -117,6 +120,7 @@ class IntoList(Sink):
 
     def __init__(self, code: Code) -> None:
         self.code = code
+        self.lanes = GAP if machine_code.has_feature("avx512f") else 1
         self.limit = code.next_integer()
         self.starts, self.counts = code.next_buffer(torch.int64), code.next_buffer(torch.int64)
         self.overflow = code.next_buffer(torch.int64)
@@ -143,8 +147,11 @@ class IntoList(Sink):
         """Write every candidate, and move on after those that count. A branch would be mispredicted."""
         count = self.count.get()
         for role, column in enumerate(self.columns):
-            column.store(self.base + count.at_most(self.room), term.rows[role])
-        self.count.set(count + (1 if counts is None else counts.to(count.element)))
+            rows = term.rows[role]
+            column.store(
+                self.base + count.at_most(self.room), rows.compressed(counts) if counts and counts.count else rows
+            )
+        self.count.set(count + (1 if counts is None else counts.how_many()))
 
 
 class ListLoop:
@@ -196,6 +203,7 @@ class PathLoop:
         self.scratch = thread * self.columns
         self.work = code.next_buffer(torch.int64)
         self.target, self.first, self.second = map(self._next_matrix, form.reordered)
+        self.last_link = self.first.pointers.load(self.rows) - 1
         #: For each column, its position in the last row of the target that had it. A thread takes rows in order.
         self.positions = code.next_buffer(torch.int32)
 
@@ -222,6 +230,7 @@ class PathLoop:
             with code.loop(start, stop) as position:
                 self.positions.store(self.scratch + self.target.keys.load(position), position)
         with code.loop(*self.first.span(row)) as link:
+            self._prefetch(link)
             entry = entry_of(self.first.entries, link)
             low, high = self.second.span(self.first.keys.load(link))
             with sink.link(entry):
@@ -230,7 +239,14 @@ class PathLoop:
                     with code.when(is_hub, likely=False):
                         self._search(entry, low, high, start, stop, sink)
                     high = is_hub.select(low, high)
-                self._scan(entry, low, high, start, sink)
+                scan = self._scan_in_vectors if self.form.is_restricted and sink.lanes > 1 else self._scan
+                scan(entry, low, high, start, sink)
+
+    def _prefetch(self, link: Lanes) -> None:
+        """Fetch the rows of later links. The end of each row is mispredicted, so the processor does not run ahead."""
+        near, far = (self.first.keys.load((link + distance).at_most(self.last_link)) for distance in (6, 12))
+        self.second.pointers.prefetch(far, 1)
+        self.second.keys.prefetch(self.second.pointers.load(near), 32)
 
     def _scan(self, entry: Lanes, low: Lanes, high: Lanes, start: Lanes, sink: Sink) -> None:
         """Follow every step from `low` to `high`, and look its column up in the target."""
@@ -241,6 +257,25 @@ class PathLoop:
                 if self.form.is_restricted:
                     position, counts = position.at_least(start), position >= start
             sink.take(self._term(column, position, entry, step), counts)
+
+    def _scan_in_vectors(self, entry: Lanes, low: Lanes, high: Lanes, start: Lanes, sink: Sink) -> None:
+        """Do what `_scan` does, so that a short row is a single step."""
+        code, lanes = self.code, sink.lanes
+
+        def spread(number: Lanes) -> Lanes:
+            return number.to(INT32).repeated(lanes)
+
+        with code.loop(low, high, lanes) as first:
+            steps = spread(first) + code.counting(INT32, lanes)
+            counts = code.counting(INT32, lanes) < spread(high - first)
+            columns = self.second.keys.load(first, INT32, lanes, counts)
+            positions = self.positions.after(self.scratch).gather(columns, INT32, counts)
+            counts = counts & (positions >= spread(start))
+            ends = [
+                found if matrix.entries is None else matrix.entries.gather(found, INT32, counts)
+                for matrix, found in ((self.target, positions), (self.second, steps))
+            ]
+            sink.take(self._term_of(columns, ends[0], spread(entry), ends[1]), counts)
 
     def _search(self, entry: Lanes, low: Lanes, high: Lanes, start: Lanes, stop: Lanes, sink: Sink) -> None:
         """Look each column of the target up among the steps, so that a hub costs little."""
@@ -256,6 +291,10 @@ class PathLoop:
                 sink.take(self._term(column, position, entry, step.get()), None)
 
     def _term(self, column: Lanes, position: Lanes, entry: Lanes, step: Lanes) -> Term:
-        rows = {OUT: entry_of(self.target.entries, position), self.form.first_role: entry}
-        rows[3 - self.form.first_role] = entry_of(self.second.entries, step)
-        return Term(column, {SHARED: self.code.integer(0), **rows}, {})
+        return self._term_of(
+            column, entry_of(self.target.entries, position), entry, entry_of(self.second.entries, step)
+        )
+
+    def _term_of(self, column: Lanes, target: Lanes, first: Lanes, second: Lanes) -> Term:
+        role = self.form.first_role
+        return Term(column, {SHARED: self.code.integer(0), OUT: target, role: first, 3 - role: second}, {})

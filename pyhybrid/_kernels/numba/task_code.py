@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from llvmlite import ir
 
 from pyhybrid._kernels.expression import NARROW, Kind, Node, ordered
 from pyhybrid._kernels.numba import elementary, machine_code
@@ -80,11 +81,14 @@ class TaskCode:
         assert place.channel is not None
         return index * self.channels[leg.axis] + place.channel
 
+    def element_of(self, kind: Kind) -> ir.Type:
+        """Return the type of a lane."""
+        return BIT if kind is Kind.FLAG else element_of(self.task.dtype_of(kind).to_real())
+
     def load(self, buffer: Buffer, index: Lanes, kind: Kind, count: int, is_one: bool = False) -> Lanes:
         """Load `count` values of a kind, or one value `count` times."""
         parts = self.parts(kind)
-        element = BIT if kind is Kind.FLAG else element_of(self.task.dtype_of(kind).to_real())
-        lanes = buffer.load(index * parts, element, parts * (1 if is_one else count))
+        lanes = buffer.load(index * parts, self.element_of(kind), parts * (1 if is_one else count))
         return self.typed(lanes.pick(list(range(parts)) * count) if is_one else lanes, kind)
 
     def spread(self, scalar: Lanes, kind: Kind, count: int) -> Lanes:
@@ -219,7 +223,13 @@ def combined(reduction: str, total: Lanes, scope: Vector, root: Node) -> Lanes:
     """Take a term into a running result. NaN wins a max or min."""
     if reduction == "sum":
         return scope.added_to(total, root)
-    term = scope.value(root)
+    return joined(reduction, total, scope.value(root))
+
+
+def joined(reduction: str, total: Lanes, term: Lanes) -> Lanes:
+    """Reduce two values."""
+    if reduction == "sum":
+        return total + term
     if reduction == "mul":
         return total * term
     best = (term > total if reduction == "max" else term < total).select(term, total)
