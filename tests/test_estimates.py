@@ -24,7 +24,8 @@ def calls(count, side):
     steps, zeros = torch.arange(count), torch.zeros(count, dtype=torch.long)
     line, row = SparseTensor(steps[None]), SparseTensor(torch.stack([zeros, steps]))
     plane, one = SparseTensor(torch.stack([zeros, steps, steps])), SparseTensor([[0]])
-    full, column = SparseTensor(torch.ones(side, side).nonzero().T), row.T
+    # Narrower rows would list no terms.
+    full, column = SparseTensor(torch.ones(side, side).nonzero().T, torch.ones(side * side, 5)), row.T
     return {
         "outer product": lambda: contract("i,j->ij", line, line, aggr="max"),
         "four dims": lambda: contract("kij,klm->ijlm", plane, plane, aggr="max"),

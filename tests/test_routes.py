@@ -64,7 +64,7 @@ def test_a_narrow_product_lists_no_terms(routes, options, restricted):
     A = graph(300, 60_000)
     routes.clear()
     contract("ik,kj->ij", A, A, onto=A if restricted else None, **options).values.sum().backward()
-    assert routes == {"paths"}
+    assert routes - {"rows"} == {"paths"}
 
 
 def test_a_wide_product_lists_its_terms(routes):

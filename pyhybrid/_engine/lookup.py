@@ -255,8 +255,15 @@ def intersection(first: Any, second: Any) -> Any:
 @derivation
 def _union(first: Pattern, second: Pattern) -> Pattern:
     def build() -> Pattern:
-        both = torch.cat([first.tensor, second.tensor], 1)
-        return Pattern(keys.distinct(both.unbind(), first.shape, both.shape[1], first.device)[0], first.shape)
+        coordinates, places = keys.union(first.narrow, second.narrow, first.shape)
+        both, labels = Pattern.around(coordinates, first.shape), letters(len(first.shape))
+        # The merge has found all that the plans for spreading each operand's values need.
+        for own, (pointers, owners, _, longest) in zip((first, second), places, strict=True):
+            plan = ListedPlan(
+                [both.rows, own.rows], [owners, None], len(owners), own.device, None, {OUT: Rows(pointers, longest)}
+            )
+            _cached(f"{labels}->{labels}", (both, own), lambda plan=plan: (plan, None))  # type: ignore[misc]
+        return both
 
     return remembered(first, "union", build, second)
 

@@ -54,6 +54,8 @@ def _sizes(tensor: HybridTensor[Any], dims: Dims) -> Tensor:
 
 def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: bool, root: bool) -> Any:
     """Return the variance or its `root`: 0 for an empty group, and as in torch NaN for one that is too small."""
+    if _is_fused(tensor, dims):
+        return _fused_variance(tensor, dims, correction, keepdim, root)
     x, dtype = _floats(tensor)
     real = dtype.to_real() if dtype.is_complex else dtype
     if _is_dense(x, dims):
@@ -70,6 +72,17 @@ def variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: 
         return (root_of(result) if root else result).to(real)
 
     return _finished(reduced(squares, "sum", dims, True), finish, dims, keepdim)
+
+
+def _fused_variance(tensor: HybridTensor[Any], dims: Dims, correction: float, keepdim: bool, root: bool) -> Any:
+    def corrected(result: Tensor) -> Tensor:
+        sizes = _sizes(tensor, dims).to(accumulator(result.dtype))
+        factors = torch.where(sizes > 0, sizes / (sizes - correction).clamp_min(0), 1)
+        return (result * (factors.sqrt() if root else factors)).to(result.dtype)
+
+    if not correction:
+        return reduced(tensor, "std" if root else "var", dims, keepdim)
+    return _finished(reduced(tensor, "std" if root else "var", dims, True), corrected, dims, keepdim)
 
 
 def _groups(x: Any, reduction: str, dims: Dims) -> Any:

@@ -20,7 +20,12 @@ from pyhybrid._runtime import memory
 
 #: Runs a task's kernel on `(operands, results)`. It passes over long rows or, given pieces, computes those alone.
 Launch = Callable[[Walk, Task, Sequence[Tensor | float], Sequence[Tensor], Tensor | None], None]
-_MERGES = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "mul": torch.mul}
+_MERGES: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "mul": torch.mul,
+}
 
 
 def flat(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -30,6 +30,8 @@ class Table(NamedTuple):
     columns: dict[str, Tensor]
     entries: int
     device: torch.device
+    #: Whether the entries are known to be sorted and distinct.
+    is_canonical: bool = False
 
     def shared(self, other: "Table") -> str:
         """Return the labels that `other` has too, in this table's order."""
@@ -52,6 +54,10 @@ def pairs(first: Table, second: Table, sizes: Sizes, cost: Cost = LISTING) -> tu
         return nothing, nothing
     index = kernels_for(first.device).keys
     (queries, stored), bound = _keys(first.shared(second), sizes, first, second)
+    if second.is_canonical and first.shared(second) == "".join(second.columns):
+        places = index.lookup(stored, queries)
+        found = (places >= 0).nonzero()[:, 0]
+        return found, places.index_select(0, found)
     if keys.is_compact(bound, first.entries + second.entries):
         order = keys.positions(second.entries, first.device)
         groups = index.group(stored, bound, order, order)

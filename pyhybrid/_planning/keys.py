@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid._kernels import kernels_for
-from pyhybrid._kernels.tables import Runs
+from pyhybrid._kernels.tables import Groups, Runs
 from pyhybrid._kernels.walk import index_dtype
 from pyhybrid._runtime import memory
 
@@ -75,15 +75,32 @@ def decode(keys: Tensor, sizes: Sequence[int]) -> Tensor:
 
 def distinct(columns: Sequence[Tensor], sizes: Sequence[int], count: int, device: torch.device) -> tuple[Tensor, Runs]:
     """Return the distinct coordinates among `count` entries, sorted, and the runs of entries that have them."""
-    # Powers of two decode by shifts.
-    rounded = [1 << max(size - 1, 0).bit_length() for size in sizes]
-    decodes = math.prod(rounded) <= _KEY_LIMIT
-    (keys,), bound = encode([columns], rounded if decodes else sizes, [count], device)
+    rounded = _rounded(sizes)
+    (keys,), bound = encode([columns], rounded or sizes, [count], device)
     runs = kernels_for(device).keys.sort_runs(keys, bound)
-    if decodes:
+    if rounded is not None:
         return decode(runs.distinct, rounded), runs
     leaders = runs.groups.first[runs.groups.pointers[:-1]]
     return torch.stack([column[leaders] for column in columns]).long(), runs
+
+
+def union(first: Tensor, second: Tensor, sizes: Sequence[int]) -> tuple[Tensor, list[Groups]]:
+    """Return the coordinates that either of two sorted lists has, and each one's places among them."""
+    counts, rounded = [first.shape[1], second.shape[1]], _rounded(sizes)
+    both, _ = encode([first.unbind(), second.unbind()], rounded or sizes, counts, first.device)
+    keys, places = kernels_for(first.device).keys.merge(*both)
+    if rounded:
+        return decode(keys, rounded), places
+    coordinates = memory.empty((len(sizes), len(keys)), torch.int64, first.device)
+    for own, groups in zip((first, second), places, strict=True):
+        coordinates[:, groups.first] = own.long()
+    return coordinates, places
+
+
+def _rounded(sizes: Sequence[int]) -> list[int] | None:
+    """Return the next powers of two, which decode by shifts, unless keys would then overflow."""
+    rounded = [1 << max(size - 1, 0).bit_length() for size in sizes]
+    return rounded if math.prod(rounded) <= _KEY_LIMIT else None
 
 
 def strides_of(shape: Sequence[int]) -> list[int]:

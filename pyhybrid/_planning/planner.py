@@ -177,15 +177,24 @@ class _Terms:
     def derive_target(self) -> Pattern:
         """Return the pattern of the result, and order the terms by its entries."""
         shape = tuple(self._sizes[label] for label in self._out)
+        if self._only_filters() and self._found[0] is not None:
+            return Pattern.around(keys.reordered(list(self._tables[0].columns.values()), self._found[0]), shape)
         columns = [self.column(label) for label in self._out]
         if self._source is not None and sorted(self._source) == sorted(self._out) and self._source != self._out:
             return self._permuted(self._source, columns, shape)
         coordinates, runs = keys.distinct(columns, shape, self.count, self._device)
         order = runs.groups.first
         self._found = [order if found is None else found.index_select(0, order) for found in self._found]
-        self._owners = runs.owners
-        self.by_output = Rows(runs.groups.pointers, runs.groups.longest)
+        if runs.groups.longest != 1:
+            self._owners = runs.owners
+            self.by_output = Rows(runs.groups.pointers, runs.groups.longest)
         return Pattern.around(coordinates, shape)
+
+    def _only_filters(self) -> bool:
+        """Tell whether the result's entries are some of the first table's, in their order, with one term each."""
+        if len(self._tables) < 2 or not self._out or "".join(self._tables[0].columns) != self._out:
+            return False
+        return all(table.is_canonical and set(table.columns) <= set(self._out) for table in self._tables)
 
     def _permuted(self, labels: str, columns: list[Tensor], shape: tuple[int, ...]) -> Pattern:
         """Reorder the dims of sorted, distinct entries. Trailing dims that keep their order need no sorting."""
@@ -212,6 +221,6 @@ def _table(pattern: Pattern, labels: str) -> tuple[Table, Tensor | None]:
             keep = columns[label] == column if keep is None else keep & (columns[label] == column)
         columns.setdefault(label, column)
     if keep is None:
-        return Table(columns, pattern.rows[0], pattern.device), None
+        return Table(columns, pattern.rows[0], pattern.device, pattern.canonical), None
     entries = keep.nonzero()[:, 0]
     return Table({label: column[entries] for label, column in columns.items()}, len(entries), pattern.device), entries

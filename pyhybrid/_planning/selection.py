@@ -83,13 +83,13 @@ def taken(pattern: Pattern, dims: Sequence[int], indices: Sequence[Tensor], plac
 def _taken_in_front(pattern: Pattern, queries: list[Tensor], wanted: Shape) -> tuple[Pattern, Tensor]:
     """Index the leading dims, where each query's entries are one run."""
     index, dims = kernels_for(pattern.device).keys, len(queries)
-    # Finding every position once costs less than a few calls that search for many.
-    pointers = pattern.pointers() if pattern.has_pointers or pattern.rows[0] <= 256 * queries[0].shape[0] else None
+    # For many queries, finding every position costs less than searching for each.
+    pointers = pattern.pointers() if pattern.has_pointers or pattern.rows[0] <= 64 * queries[0].shape[0] else None
     searched = pattern.narrow if pointers is None else pattern.later_dims
     starts, counts = index.spans(searched, pointers, torch.stack(queries))
     runs, shape = pointers_of(counts), wanted + pattern.shape[dims:]
     total = int(runs[-1])
-    require_terms(total, pattern.device, Cost(4 + 8 * len(shape), _FEWER))
+    require_terms(total, pattern.device, Cost(8 + 12 * len(shape), _FEWER))
     rows = index.ranges(starts, runs, total, pattern.rows[0])
     rest = keys.reordered(pattern.later_dims[dims - 1 :], rows)
     picked = Pattern.around(rest, (math.prod(wanted), *pattern.shape[dims:]), runs)

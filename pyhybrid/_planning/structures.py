@@ -227,7 +227,7 @@ class Pattern(Structure):
             return self.compact.pointers
         if not (self.canonical and self.shape and keys.is_compact(self.shape[0], self.rows[0])):
             return None
-        return self.cache.get("pointers", lambda: kernels_for(self.device).keys.compress(self._held[0], self.shape[0]))
+        return kernels_for(self.device).keys.compress(self._held[0], self.shape[0])
 
     @property
     def rows(self) -> Shape:

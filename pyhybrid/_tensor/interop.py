@@ -10,7 +10,13 @@ from torch import Tensor
 
 from pyhybrid import checks
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._kernels import kernels_for
+from pyhybrid._kernels.walk import index_dtype
+from pyhybrid._planning import compact
+from pyhybrid._planning.compact import Compact
 from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._runtime import memory
+from pyhybrid._runtime.modes import outside_modes, tracing, under_transform, unwrapped
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 
@@ -24,11 +30,29 @@ def of_torch(matrix: Any, layout: torch.layout) -> Parts:
     if matrix.layout is torch.sparse_coo:
         matrix = matrix.coalesce()
         return matrix.indices(), matrix.values(), matrix.shape
-    columns = matrix.col_indices().long()
-    values = matrix.values()
+    columns, values = matrix.col_indices(), matrix.values()
+    if columns.ndim == 1 and not tracing():
+        return _expanded(matrix.crow_indices(), columns, matrix.shape), values, matrix.shape
     batch = torch.ones(columns.shape, dtype=torch.bool, device=columns.device).nonzero().T[:-1]
     rows = torch.repeat_interleave(matrix.crow_indices().diff().flatten().long()) % max(matrix.shape[len(batch)], 1)
-    return torch.cat([batch, rows[None], columns.view(1, -1)]), values.flatten(0, len(batch)), matrix.shape
+    return torch.cat([batch, rows[None], columns.view(1, -1).long()]), values.flatten(0, len(batch)), matrix.shape
+
+
+def _expanded(pointers: Tensor, columns: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the coordinates of a matrix in CSR, whose library need not have checked it."""
+    pointers, entries = pointers.clone(), len(columns)
+    if len(pointers) != shape[0] + 1 or pointers[0] or pointers[-1] != entries or (pointers[1:] < pointers[:-1]).any():
+        raise InputError(f"the matrix is damaged: its {shape[0] + 1} row pointers must rise from 0 to {entries}")
+    dtype = columns.dtype if compact.fits(tuple(shape)) else torch.int64
+    return outside_modes(Compact(unwrapped(columns)[None], unwrapped(pointers)).expanded, dtype)
+
+
+def _compressed(pattern: Pattern, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return copies of a matrix's pointers and columns."""
+    pointers = pattern.pointers()
+    if pointers is None:
+        pointers = kernels_for(pattern.device).keys.compress(pattern.tensor[0], pattern.shape[0])
+    return pointers.to(dtype, copy=True), memory.empty(pattern.rows, dtype, pattern.device).copy_(pattern.later_dims[0])
 
 
 def _require_matrix(tensor: HybridTensor[Pattern], name: str) -> None:
@@ -55,7 +79,11 @@ def to_csr(tensor: HybridTensor[Pattern]) -> Tensor:
     """Return a `torch.sparse_csr` tensor."""
     _require_matrix(tensor, "torch's CSR layout")
     tensor._factors("torch's CSR layout")
-    return to_coo(tensor).to_sparse_csr()
+    values = tensor._stored()
+    if tracing() or under_transform() or values.requires_grad:
+        return to_coo(tensor).to_sparse_csr()
+    parts = _compressed(tensor._structure, torch.int64)
+    return torch.sparse_csr_tensor(*parts, values, tensor.shape, device=values.device, check_invariants=False)
 
 
 def of_scipy(matrix: Any) -> Parts:
@@ -64,6 +92,12 @@ def of_scipy(matrix: Any) -> Parts:
         raise InputError(
             f"expected a SciPy sparse array, got a {type(matrix).__name__}; use from_dense for a dense one"
         )
+    if matrix.format == "csr" and matrix.ndim == 2:
+        pointers, columns = (
+            checks.tensor(part, "the matrix") for part in (matrix.indptr, matrix.indices[: matrix.nnz])
+        )
+        values = checks.tensor(matrix.data[: matrix.nnz], "the matrix")
+        return _expanded(pointers, columns, matrix.shape), values, matrix.shape
     listed = matrix.tocoo()
     return torch.from_numpy(np.stack(listed.coords)), checks.tensor(listed.data, "the matrix"), listed.shape
 
@@ -73,11 +107,14 @@ def to_scipy(tensor: HybridTensor[Pattern]) -> Any:
     from scipy import sparse
 
     tensor._factors("SciPy")
-    indices = tensor._structure.tensor.clone()
-    values = tensor._stored()
-    values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values.clone()
-    listed = sparse.coo_array((values.numpy(force=True), tuple(indices.numpy(force=True))), tuple(tensor.shape))
-    return listed.tocsr() if tensor.ndim == 2 else listed
+    pattern, values = tensor._structure, tensor._stored()
+    values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+    data = values.numpy(force=True).copy()
+    if tensor.ndim != 2:
+        return sparse.coo_array((data, tuple(pattern.new_copy().numpy(force=True))), pattern.shape)
+    memory.require(8 * pattern.shape[0], torch.device("cpu"), "the rows' pointers", "use to_torch_sparse_coo")
+    pointers, columns = _compressed(pattern, index_dtype(max(*pattern.shape, *pattern.rows)))
+    return sparse.csr_array((data, columns.numpy(force=True), pointers.numpy(force=True)), pattern.shape)
 
 
 def of_torch_sparse(matrix: Any) -> Parts:

@@ -31,4 +31,5 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     ):
         plan = outside_modes(ListedPlan, [(len(rows),), (len(values),)], [None, rows], len(rows), values.device)
         return aggregate(plan, values)
-    return values.index_select(0, rows)
+    # Its backward pass is far slower with int32.
+    return values.index_select(0, rows.long() if values.requires_grad else rows)

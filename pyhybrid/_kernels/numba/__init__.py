@@ -5,7 +5,7 @@ from pyhybrid._kernels.numba.coordinates import compress, equal, narrowed, owner
 from pyhybrid._kernels.numba.picking import between, ranges, spans, take, within
 from pyhybrid._kernels.numba.reaching import path_counts, reached
 from pyhybrid._kernels.numba.rows import reduce_rows
-from pyhybrid._kernels.numba.sorting import group, lookup, sort_runs
+from pyhybrid._kernels.numba.sorting import group, lookup, merge, sort_runs
 from pyhybrid._kernels.numba.streams import list_paths, reduce_stream
 from pyhybrid._kernels.numba.transposing import contiguous
 from pyhybrid._kernels.numba.triangles import triangles
@@ -19,6 +19,7 @@ __all__ = [
     "list_paths",
     "lookup",
     "matrices",
+    "merge",
     "narrowed",
     "owners",
     "path_counts",

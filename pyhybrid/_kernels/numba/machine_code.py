@@ -23,6 +23,7 @@ def processor() -> tuple[str, str]:
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
+@functools.cache
 def has_feature(name: str) -> bool:
     """Tell whether the processor has a feature, by LLVM's name for it."""
     return f"+{name}" in processor()[1].split(",")

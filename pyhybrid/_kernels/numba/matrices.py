@@ -47,7 +47,7 @@ class _Tile:
         self.totals = [[code.variable(code.filled(FLOAT, length, 0)) for _, length in self.runs] for _ in self.rows]
 
     def multiply(self, left: _Matrix, right: _Matrix, steps: Lanes, coming: Lanes | None = None) -> None:
-        """Add up the products over some steps. Meanwhile, fetch as many rows of `left` from the position `coming` on."""
+        """Add up the products over some steps. Meanwhile, fetch as much of `left` from `coming` on."""
         with self.code.loop(0, steps) as step:
             if coming is not None:
                 left.buffer.prefetch(coming + step * _TILE_ROWS, 1)
@@ -150,5 +150,5 @@ def transposed_product(left: Tensor, right: Tensor) -> Tensor:
 
 @functools.cache
 def is_faster_than_torch() -> bool:
-    """Tell whether the processor is one of AMD's with AVX-512. torch's MKL leaves that unused, and takes twice as long."""
+    """Tell whether the processor is AMD's and has AVX-512. There torch's MKL takes twice as long."""
     return machine_code.processor()[0].startswith("znver") and machine_code.has_feature("avx512f")

@@ -95,7 +95,7 @@ def _pack(part: int, parts: int, pointers: Any, keys: Any, ends: Any, words: Any
 
 @register_jitable(_nrt=False, error_model="numpy")
 def _list_bits(columns: Any, slot: int, start: int, mask: int) -> int:
-    """Write the columns of a mask that has some, and return the next slot. Most have two at most, so those take no branch."""
+    """Write the columns of a mask that has some, and return the next slot. The first two take no branch."""
     rest = mask & (mask - 1)
     columns[slot + (rest != 0)] = start + _lowest_bit(rest | 1 << 63)
     columns[slot] = start + _lowest_bit(mask)

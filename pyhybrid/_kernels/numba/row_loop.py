@@ -22,7 +22,7 @@ PIECE = 512
 _LOOK_AHEAD = 4
 
 
-class Items(enum.Enum):
+class Items(enum.IntEnum):
     """What a kernel runs over."""
 
     ROWS = enum.auto()
@@ -52,9 +52,21 @@ class Row(NamedTuple):
     is_empty: Lanes
     #: Opens a loop over its terms, of which there are at most `PIECE`.
     terms: Callable[[], contextlib.AbstractContextManager[Term]]
-    #: Its number in its role, and where its terms start and stop in the lists.
+
+
+class Candidates(NamedTuple):
+    """A row or piece, before any mask has been looked at but its own."""
+
+    #: The row of the results to write, and its number in its role.
+    target: Lanes
     number: Lanes
-    span: tuple[Lanes, Lanes]
+    #: The first listed term of its group.
+    start: Lanes
+    #: Which of the row's candidates to take.
+    low: Lanes
+    high: Lanes
+    #: In a grid, its offset in each role that the loop finds.
+    bases: list[Lanes]
 
 
 class _Axis(NamedTuple):
@@ -98,13 +110,14 @@ def balanced(code: Code, pointers: Buffer, count: Lanes, part: Lanes, parts: Lan
 class RowLoop:
     """Writes the loop for walks of one form."""
 
-    def __init__(self, code: Code, form: Form, role: int, roles: tuple[int, ...], items: Items) -> None:
+    def __init__(self, code: Code, form: Form, role: int, roles: tuple[int, ...], items: Items, piece: int) -> None:
         self.code = code
         self.form = form
         self.role = role
         self.read = roles
         self.roles = roles_to_find(form, role, roles)
         self.items = items
+        self.piece = piece
 
         self.parts = Parts(code)
         self.count = code.next_integer()
@@ -128,6 +141,10 @@ class RowLoop:
 
     def emit(self, body: Callable[[Row], None]) -> None:
         """Finish the function, with `body` writing the code for a row."""
+        self.emit_candidates(lambda candidates: body(self._row_of(candidates)))
+
+    def emit_candidates(self, body: Callable[[Candidates], None]) -> None:
+        """Do the same for a body that finds the terms by itself."""
 
         def rows(begin: Lanes, end: Lanes) -> None:
             cursor = _Cursor(self.code, self.outer, 1 + len(self.roles))
@@ -147,7 +164,7 @@ class RowLoop:
             return self.count * part // self.parts.count
         return balanced(self.code, self.pointers, self.count, part, self.parts.count)
 
-    def _item(self, item: Lanes, cursor: "_Cursor", body: Callable[[Row], None]) -> None:
+    def _item(self, item: Lanes, cursor: "_Cursor", body: Callable[[Candidates], None]) -> None:
         code, in_pieces = self.code, self.items is Items.PIECES
         row, low = item, code.integer(0)
         if self.listing is not None:
@@ -155,7 +172,7 @@ class RowLoop:
             low = self.listing.load(item * 2 + 1) if in_pieces else low
         group, bases = row, []
         if self.form.axes is not None:
-            group, *bases = _locate(self.outer, row, cursor.count)[0] if in_pieces else cursor.advance(row)
+            group, *bases = locate(self.outer, row, cursor.count)[0] if in_pieces else cursor.advance(row)
 
         # Choose the candidates `low` to `high` among the row's.
         start = entry_of(self.pointers, group)
@@ -163,25 +180,37 @@ class RowLoop:
         if self.role in self.masks:
             high = high * self.masks[self.role].load(row)
         if in_pieces:
-            high = high.at_most(low + PIECE)
-        with code.when(high - low <= PIECE, likely=True):
-            lists = self.columns
-            first, stop = start + low, start + high
-            if self.form.axes is not None:
-                lists, stop = self._allowed(start, low, high, bases)
-                first = code.integer(0)
+            high = high.at_most(low + self.piece)
+        with code.when(high - low <= self.piece, likely=True):
+            body(Candidates(item if in_pieces else row, row, start, low, high, bases))
 
-            @contextlib.contextmanager
-            def terms() -> Iterator[Term]:
-                with code.loop(first, stop) as term:
-                    rows = {other: entry_of(lists[other], term) for other in self.read}
-                    coming = {}
-                    for other in self.read if self.form.axes is None else ():
-                        if (column := self.columns[other]) is not None:
-                            coming[other] = column.load((term + _LOOK_AHEAD).at_most(self.last_term))
-                    yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows}, coming)
+    def _row_of(self, candidates: Candidates) -> Row:
+        code, (target, row, start, low, high, bases) = self.code, candidates
+        lists, first, stop = self.columns, start + low, start + high
+        if self.form.axes is not None:
+            lists, stop = self._allowed(start, low, high, bases)
+            first = code.integer(0)
 
-            body(Row(item if in_pieces else row, first.equals(stop) & int(not in_pieces), terms, row, (first, stop)))
+        @contextlib.contextmanager
+        def terms() -> Iterator[Term]:
+            with code.loop(first, stop) as term:
+                rows = {other: entry_of(lists[other], term) for other in self.read}
+                coming = {}
+                for other in self.read if self.form.axes is None else ():
+                    if (column := self.columns[other]) is not None:
+                        coming[other] = column.load((term + _LOOK_AHEAD).at_most(self.last_term))
+                yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows}, coming)
+
+        return Row(target, first.equals(stop) & int(self.items is not Items.PIECES), terms)
+
+    @contextlib.contextmanager
+    def inner_positions(self, offsets: list[Lanes]) -> Iterator[list[Lanes]]:
+        """Repeat a block at each position of the inner axes, with these offsets in the roles moved there."""
+        with contextlib.ExitStack() as loops:
+            for axis in self.inner:
+                step = loops.enter_context(self.code.loop(0, axis.size))
+                offsets = [offset + step * stride for offset, stride in zip(offsets, axis.strides[1:], strict=True)]
+            yield offsets
 
     def _allowed(
         self, start: Lanes, low: Lanes, high: Lanes, bases: list[Lanes]
@@ -192,7 +221,7 @@ class RowLoop:
         found, position = code.variable(0), code.variable(low)
         with code.while_below(position, high) as candidate:
             # Take a run of candidates along the last inner axis.
-            offsets, listed = _locate(self.inner, candidate, 1 + len(self.roles))
+            offsets, listed = locate(self.inner, candidate, 1 + len(self.roles))
             run, strides = code.integer(1), offsets
             if self.inner:
                 last = self.inner[-1]
@@ -219,7 +248,7 @@ def entry_of(numbers: Buffer | None, position: Lanes) -> Lanes:
     return position if numbers is None else numbers.load(position)
 
 
-def _locate(axes: list[_Axis], position: Lanes, count: int) -> tuple[list[Lanes], Lanes]:
+def locate(axes: list[_Axis], position: Lanes, count: int) -> tuple[list[Lanes], Lanes]:
     """Return the `count` offsets of a flat position on some axes, and what is left over for a further axis."""
     offsets = [position.like(0)] * count
     for axis in reversed(axes):
@@ -244,7 +273,7 @@ class _Cursor:
             return [offset.get() for offset in self.offsets]
         last = self.axes[-1]
         with self.code.when(self.steps_left.get().equals(0), likely=False):
-            for offset, value in zip(self.offsets, _locate(self.axes, row, self.count)[0], strict=True):
+            for offset, value in zip(self.offsets, locate(self.axes, row, self.count)[0], strict=True):
                 offset.set(value)
             self.steps_left.set(last.size - row % last.size)
         values = [offset.get() for offset in self.offsets]

@@ -1,5 +1,6 @@
 """Compiles and launches the row loop."""
 
+import functools
 import platform
 from array import array
 from collections.abc import Callable, Hashable, Sequence
@@ -14,6 +15,7 @@ from pyhybrid._kernels.numba import machine_code, scalar_rows, vector_row
 from pyhybrid._kernels.numba.expression_row import ExpressionRow
 from pyhybrid._kernels.numba.launch import CHECKED, pack, parts_for, run
 from pyhybrid._kernels.numba.row_loop import PIECE, Items, RowLoop
+from pyhybrid._kernels.numba.scalar_rows import Direction
 from pyhybrid._kernels.numba.simd import Code
 from pyhybrid._kernels.numba.task_code import extents_of
 from pyhybrid._kernels.task import Coefficients, Operands, Task, per_task
@@ -30,7 +32,15 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
         not task.dtype.is_floating_point or len(task.message.values) > vector_row.MOST_ENTRIES
     ):
         return choice.after("numba", walk.device).rows.reduce_rows(walk, task, operands)
-    return _DRIVER.reduce_rows(walk, task, operands)
+    direction = _direction(walk, task)
+    return (_DRIVER if direction is None or direction.along_rows else _LONG_DRIVER).reduce_rows(walk, task, operands)
+
+
+def _direction(walk: Walk, task: Task) -> Direction | None:
+    return walk.remember("direction", lambda: scalar_rows.direction_of(walk)) if _is_scalar(task) else None
+
+
+_is_scalar = per_task(scalar_rows.is_scalar)
 
 
 @per_task
@@ -53,7 +63,7 @@ _FUNCTIONS: dict[Hashable, Callable[[int], None]] = {}
 
 
 @per_task
-def _kernel(task: Task, form: Form, items: Items) -> _Kernel:
+def _kernel(task: Task, form: Form, items: Items, piece: int, direction: Direction | None) -> _Kernel:
     """Return a task's kernel. Tasks that differ only in large sizes share its function."""
     roles, channels = fused.roles_to_find(form, task.role, task.roles), max(task.channels)
     known: Hashable
@@ -67,12 +77,12 @@ def _kernel(task: Task, form: Form, items: Items) -> _Kernel:
         cost = task.heads * (1 + channels * task.dtype.itemsize // 64) * (1 + len(ordered(task.roots)) // 4)
     legs = [leg._replace(shape=()) for leg in (*task.results, *[task.operands[number] for number in task.reads])]
     lists = form._replace(columns=tuple(form.columns[role] for role in roles))
-    key = (task.reduction, task.dtype, *legs, known, lists, items)
+    key = (task.reduction, task.dtype, *legs, known, lists, items, piece, direction)
     if key not in _FUNCTIONS:
         code = Code(CHECKED)
-        loop = RowLoop(code, form, task.role, task.roles, items)
-        if scalar_rows.suits(task, form):
-            scalar_rows.ScalarRows(code, task, loop).emit()
+        loop = RowLoop(code, form, task.role, task.roles, items, piece)
+        if direction is not None:
+            scalar_rows.ScalarRows(code, task, loop, direction).emit()
         else:
             loop.emit(ExpressionRow(code, task) if task.roots else vector_row.VectorRow(code, task))
         _FUNCTIONS[key] = machine_code.function_of(code.module)
@@ -85,20 +95,28 @@ def _occupied(pointers: Tensor) -> Tensor:
 
 
 def _launch(
-    walk: Walk, task: Task, operands: Sequence[Tensor | float], results: Sequence[Tensor], listing: Tensor | None
+    piece: int,
+    walk: Walk,
+    task: Task,
+    operands: Sequence[Tensor | float],
+    results: Sequence[Tensor],
+    listing: Tensor | None,
 ) -> None:
     items, count = Items.ROWS, walk.rows
     terms = walk.terms if walk.grid is None else count * walk.most_candidates
     if listing is not None:
         items, count = Items.PIECES, len(listing)
-        terms = count * PIECE
+        terms = count * piece
     elif walk.grid is None and count > 2 * terms + 1000 and task.reduction != "mul":
         # Most rows are empty. One fill is faster than a store for each, behind a branch that cannot be predicted.
         listing = walk.remember("occupied", lambda: _occupied(walk.starts()))
         items, count = Items.OCCUPIED, len(listing)
         for out in results:
             out.zero_()
-    kernel = _kernel(task, walk.form, items)
+    direction = _direction(walk, task)
+    if direction is not None and direction.along_rows and walk.grid is not None and items is Items.PIECES:
+        direction = None
+    kernel = _kernel(task, walk.form, items, piece, direction)
 
     words = array("q", (0, 0, parts_for(kernel.cost * (count + terms), 8), count, walk.terms))
     lists = [listing, walk.pointers]
@@ -113,4 +131,6 @@ def _launch(
     run(kernel.function, words, "the row kernel")
 
 
-_DRIVER = fused.Driver(_launch, PIECE, native)
+_DRIVER, _LONG_DRIVER = (
+    fused.Driver(functools.partial(_launch, piece), piece, native) for piece in (PIECE, scalar_rows.LONG_PIECE)
+)

@@ -6,7 +6,7 @@ reorder or fuse arithmetic, so the same expression gives the same bits in every 
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import torch
@@ -342,17 +342,22 @@ class Code:
         return self.builder.if_then(flag.value, likely)
 
     @contextlib.contextmanager
-    def while_below(self, variable: Variable, limit: "Variable | Lanes") -> Iterator[Lanes]:
-        """Repeat a block while a variable, whose value it gets, is below a limit."""
+    def repeat_while(self, condition: Callable[[], Lanes]) -> Iterator[None]:
+        """Repeat a block while a scalar flag is set. `condition` writes the code for it."""
         test, body, end = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
-        value = variable.get()
-        self.builder.cbranch((value < (limit.get() if isinstance(limit, Variable) else limit)).value, body, end)
+        self.builder.cbranch(condition().value, body, end)
         self.builder.position_at_end(body)
-        yield value
+        yield
         self.builder.branch(test)
         self.builder.position_at_end(end)
+
+    @contextlib.contextmanager
+    def while_below(self, variable: Variable, limit: "Variable | Lanes") -> Iterator[Lanes]:
+        """Repeat a block while a variable, whose value it gets, is below a limit."""
+        with self.repeat_while(lambda: variable.get() < (limit.get() if isinstance(limit, Variable) else limit)):
+            yield variable.get()
 
     @contextlib.contextmanager
     def loop(self, start: "Lanes | int", stop: "Lanes | int", step: int = 1) -> Iterator[Lanes]:

@@ -139,6 +139,45 @@ def sort_runs(keys: Tensor, bound: int) -> Runs:
 
 
 @Kernel
+def _merge(
+    _part: int, _parts: int, first: Any, second: Any, keys: Any,
+    first_pointers: Any, second_pointers: Any, first_places: Any, second_places: Any, count: Any,
+) -> None:  # fmt: skip
+    i = j = place = 0
+    while i < length(first) and j < length(second):
+        left, right = first[i], second[j]
+        keys[place], first_pointers[place], second_pointers[place] = min(left, right), i, j
+        first_places[i] = second_places[j] = place
+        i += left <= right
+        j += right <= left
+        place += 1
+    for rest in range(i, length(first)):
+        keys[place], first_pointers[place], second_pointers[place], first_places[rest] = first[rest], rest, j, place
+        place += 1
+    for rest in range(j, length(second)):
+        keys[place], first_pointers[place], second_pointers[place], second_places[rest] = (
+            second[rest],
+            length(first),
+            rest,
+            place,
+        )
+        place += 1
+    first_pointers[place], second_pointers[place], count[0] = length(first), length(second), place
+
+
+def merge(first: Tensor, second: Tensor) -> tuple[Tensor, list[Groups]]:
+    """Join two lists of sorted, distinct keys."""
+    most, count = len(first) + len(second), empty(1)
+    dtype, keys = index_dtype(most), empty(most)
+    pointers, places = [empty(most + 1, dtype) for _ in range(2)], [empty(len(own), dtype) for own in (first, second)]
+    _merge(1, first.contiguous(), second.contiguous(), keys, *pointers, *places, count)
+    total = int(count)
+    return keys[:total], [
+        Groups(own[: total + 1], at, at, min(len(at), 1)) for own, at in zip(pointers, places, strict=True)
+    ]
+
+
+@Kernel
 def _lookup(part: int, parts: int, keys: Any, queries: Any, found: Any) -> None:
     count, at = length(keys), 0
     start, stop = share(length(queries), part, parts)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from pyhybrid._kernels.numba import machine_code
 from pyhybrid._kernels.numba.accumulators import Accumulators
 from pyhybrid._kernels.numba.row_loop import Parts, Term, balanced, entry_of
 from pyhybrid._kernels.numba.simd import INT32, Buffer, Code, Lanes
@@ -118,9 +117,9 @@ class IntoFirst(Sink):
 class IntoList(Sink):
     """Lists each part's terms while there is room, and counts them. All parts give up once one passes a limit."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, in_vectors: bool) -> None:
         self.code = code
-        self.lanes = GAP if machine_code.has_feature("avx512f") else 1
+        self.lanes = GAP if in_vectors else 1
         self.limit = code.next_integer()
         self.starts, self.counts = code.next_buffer(torch.int64), code.next_buffer(torch.int64)
         self.overflow = code.next_buffer(torch.int64)

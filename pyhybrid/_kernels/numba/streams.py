@@ -145,7 +145,11 @@ def _in_copies(stream: Stream, task: Task, function: Function, operands: Operand
 def list_paths(paths: Paths, most: int | None = None) -> Tensor | None:
     """Return the terms as `[3, terms]`, in the order of the first operand. Give up if they are far more than `most`."""
     form, bound = _path_form(paths), int(paths.work[-1])
-    function = _compiled(form, lambda code: PathLoop(code, form).emit(IntoList(code)))
+    # A vector pays from about four candidates in a row on.
+    in_vectors = paths.second.keys.shape[0] >= 4 * paths.second.pointers.shape[0] and machine_code.has_feature(
+        "avx512f"
+    )
+    function = _compiled((form, in_vectors), lambda code: PathLoop(code, form).emit(IntoList(code, in_vectors)))
     parts = fixed_parts((bound + paths.first.keys.shape[0]) // _TERMS_FOR_A_PART)
 
     def listed(rooms: list[int], limit: int) -> tuple[list[int], list[Tensor] | None]:
@@ -166,4 +170,4 @@ def list_paths(paths: Paths, most: int | None = None) -> Tensor | None:
     else:
         rooms = [min(bound, 2 * most // parts)] * parts
     pieces = listed(rooms, max(rooms))[1]
-    return pieces and torch.cat(pieces, 1)
+    return None if pieces is None else torch.cat(pieces, 1)

@@ -61,6 +61,13 @@ def sort_runs(keys: Tensor, bound: int) -> Runs:
     return Runs(distinct, owners.to(dtype), _groups(pointers_of(counts), order, order))
 
 
+def merge(first: Tensor, second: Tensor) -> tuple[Tensor, list[Groups]]:
+    """Return the union of two lists of sorted, distinct keys, and each one's places in it, grouped by those."""
+    keys, places = torch.cat([first, second]).unique(return_inverse=True)
+    both = places.to(index_dtype(len(places))).split([len(first), len(second)])
+    return keys, [Groups(compress(own, len(keys)), own, own, min(len(own), 1)) for own in both]
+
+
 def lookup(keys: Tensor, queries: Tensor) -> Tensor:
     """Return each query's position among sorted, distinct keys, of which there is at least one, or -1."""
     positions = torch.searchsorted(keys, queries).clamp_(max=len(keys) - 1)
