@@ -10,9 +10,9 @@ validation:
 nav:
   - index.md
   - tutorial.md
-  - Tensors: [construction.md, operators.md, metadata.md, interop.md, semantics.md]
-  - Networks: [layers.md, messages.md, data.md, vectors.md, pygho.md]
-  - cookbook.md
+  - Switching: [switching.md, pygho.md]
+  - Tensors: [construction.md, interop.md, operators.md, entries.md, metadata.md, semantics.md]
+  - Networks: [training.md, messages.md, cookbook.md, layers.md, data.md, vectors.md, examples.md]
   - Running: [kernels.md, pytorch.md, benchmarks.md]
   - reference.md
   - design.md
