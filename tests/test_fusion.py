@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pyhybrid import Bilinear, InputError, SparseTensor, contract, fusion_report, spmm, spspmpnn
 from pyhybrid._kernels import kernels_for
-from pyhybrid._planning.plan import Plan
+from pyhybrid._planning.plan import ListedPlan
 from tests import listed
 from tests.oracle import close, sample
 
@@ -25,7 +25,7 @@ def product(operands, function, kind="sparse", **options):
 
 @pytest.fixture
 def no_listing(monkeypatch):
-    monkeypatch.setattr(Plan, "listed", lambda plan: pytest.fail("the terms were listed"))
+    monkeypatch.setattr(ListedPlan, "listed", lambda plan: pytest.fail("the terms were listed"))
 
 
 def test_captured_values_may_change_without_a_new_kernel(operands, no_listing, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from pyhybrid import InputError, MaskedTensor, SparseTensor, coalesce, contract, spmm, torch_scatter_reduce
-from pyhybrid._planning.plan import ListedPlan
+from pyhybrid._planning.plan import Plan
 from tests import listed
 from tests.oracle import KINDS, close, present, sample
 
@@ -53,13 +53,13 @@ def test_any_reduction_of_many_operands(kernels, equation, aggr):
 @pytest.fixture
 def terms(monkeypatch):
     """The number of terms that each plan lists."""
-    counts, real = [], ListedPlan.__init__
+    counts, real = [], Plan.__init__
 
     def noting(plan, *arguments):
         real(plan, *arguments)
         counts.append(plan.count)
 
-    monkeypatch.setattr(ListedPlan, "__init__", noting)
+    monkeypatch.setattr(Plan, "__init__", noting)
     return counts
 
 

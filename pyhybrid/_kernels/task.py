@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -87,6 +87,8 @@ class Task:
     channels: tuple[int, ...] = (1,)
     #: What follows from the task alone: its derivatives, and its compiled kernels.
     derived: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    MEASURED: ClassVar[tuple[str, ...]] = ()
 
     @property
     def role(self) -> int:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -76,6 +76,8 @@ class Walk:
     longest: int
     grid: Grid | None = None
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    MEASURED: ClassVar[tuple[str, ...]] = ("pointers", "columns", "_derived")
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:

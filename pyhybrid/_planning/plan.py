@@ -104,6 +104,7 @@ class ListedPlan(Plan):
     """
 
     __slots__ = ("_grouped", "_layout", "_terms")
+    MEASURED = ("_terms", "_masks", "_derived")
 
     def __init__(
         self,
@@ -122,6 +123,10 @@ class ListedPlan(Plan):
         for role, rows in (grouped or {}).items():
             if rows is not None:
                 self._derived[role] = self._walk(role, rows, self._terms)
+
+    @property
+    def _masks(self) -> tuple[Tensor | None, ...]:
+        return () if self._layout is None else self._layout.masks
 
     def walk(self, role: int) -> Walk:
         """Return the terms grouped by the rows of `role`."""

@@ -104,6 +104,7 @@ class _Terms:
                     self._tables.append(table)
                     self._on_diagonal.append(on_diagonal)
 
+        self._labels = {label for table in self._tables for label in table.columns}
         self.by_output: Rows | None = None
         #: For each table, each term's position in it; None stands for 0, 1, ...
         self._found: Sequence[Tensor | None] = [None] * len(self._tables)
@@ -152,7 +153,7 @@ class _Terms:
 
     def lists(self, label: str) -> bool:
         """Tell whether the terms have a coordinate for `label`."""
-        return any(label in table.columns for table in self._tables)
+        return label in self._labels
 
     def column(self, label: str) -> Tensor:
         """Return each term's coordinate, which is 0 on a new axis."""

@@ -43,7 +43,8 @@ def standard(equation: str, kinds: tuple[type, ...]) -> Spelling:
     leading = roles[sparse[0] if sparse else OUT]
     if len(sparse) == 1 and kinds.count(Full) == len(roles) - 1 and set("".join(roles)) <= set(leading):
         # The terms are the entries of one pattern, whichever role is written: A·x, Aᵀ·y and the sampled y·xᵀ.
-        order.sort(key=lambda role: (role in sparse, _places(roles[role], leading)))
+        plain = sorted(set(order) - set(sparse), key=lambda role: (_places(roles[role], leading), role))
+        order = [plain[0], *sparse, *plain[1:]]
     else:
         leading = roles[OUT]
         if len(roles) == 3:
@@ -61,6 +62,7 @@ class _Reordered(Plan):
     """Another plan under other numbers for its roles. It is made for each use, and that plan keeps what it derives."""
 
     __slots__ = ("_plan", "_roles")
+    MEASURED = ("_plan",)
 
     def __init__(self, plan: Plan, order: tuple[int, ...]) -> None:
         self._plan = plan

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid._runtime import private
-from pyhybrid._runtime.footprint import Footprint, Unmeasured
+from pyhybrid._runtime.footprint import Footprint
 from pyhybrid._runtime.modes import outside_modes, tracing, untraced, unwrapped
 
 T = TypeVar("T")
@@ -74,13 +74,15 @@ class _Entry:
         return True
 
 
-class Cache(Unmeasured):
+class Cache:
     """A mapping whose keys may name partner objects. An entry goes when one of its partners does, or to save memory.
 
     A value must not refer to its partners or to the cache's owner, or only the budget would free them.
     """
 
     __slots__ = ("__weakref__", "entries")
+    #: Each entry is charged for itself.
+    MEASURED = ()
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, _Entry] = {}

@@ -1,7 +1,7 @@
 """Measures the memory that a cached value keeps alive."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -55,20 +55,18 @@ class Footprint:
             self.nbytes += storage.nbytes()
 
 
-class Unmeasured:
-    """The base of objects that account for their own contents."""
-
-    __slots__ = ()
-
-
 def _attributes(thing: object) -> list[object]:
-    kind: type = type(thing)
-    # A torch_sparse matrix that a walk keeps is an ordinary object that holds tensors, as ours are.
-    if isinstance(thing, Unmeasured) or not kind.__module__.startswith(("pyhybrid.", "torch_sparse.")):
+    names = _names(type(thing))
+    if names is None:
         return []
-    return [getattr(thing, name, None) for name in _slots(kind)] + list(getattr(thing, "__dict__", {}).values())
+    found = [getattr(thing, name, None) for name in names]
+    return found if hasattr(thing, "MEASURED") else found + list(getattr(thing, "__dict__", {}).values())
 
 
 @functools.cache
-def _slots(kind: type) -> list[str]:
-    return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+def _names(kind: type) -> Sequence[str] | None:
+    """Return the slots to look at or, to save time, those attributes that a class lists as `MEASURED`."""
+    # A torch_sparse matrix that a walk keeps is an ordinary object that holds tensors, as ours are.
+    if not kind.__module__.startswith(("pyhybrid.", "torch_sparse.")):
+        return None
+    return getattr(kind, "MEASURED", [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())])

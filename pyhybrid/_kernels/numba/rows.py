@@ -37,7 +37,7 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
 
 
 def _direction(walk: Walk, task: Task) -> Direction | None:
-    return walk.remember("direction", lambda: scalar_rows.direction_of(walk)) if _is_scalar(task) else None
+    return scalar_rows.direction_of(walk) if _is_scalar(task) else None
 
 
 _is_scalar = per_task(scalar_rows.is_scalar)
