@@ -21,7 +21,7 @@ from pyhybrid.backend.products import (
     spspmm,
     spspmpnn,
 )
-from pyhybrid.backend.segments import coalesce, ptr2batch, torch_scatter_reduce
+from pyhybrid.backend.segments import coalesce, deg2batch, ptr2batch, torch_scatter_reduce
 from pyhybrid.backend.terms import filterind, spsphadamard_ind, spspmm_ind
 from pyhybrid.bilinear import Bilinear
 from pyhybrid.checks import InputError
@@ -57,6 +57,7 @@ __all__ = [
     "contract",
     "decodehash",
     "decodehash_tight",
+    "deg2batch",
     "filterind",
     "filterinf",
     "fusion_report",

@@ -84,7 +84,8 @@ def dim(value: Any, ndim: int, argument: str, structural: int | None = None) -> 
     if not -ndim <= given < ndim:
         valid = f"use {-ndim} to {ndim - 1}" if ndim else "it has none to choose from"
         raise InputError(f"{argument} is {given}, out of range for a tensor with {ndim} dims; {valid}")
-    position = given % ndim
+    # On a recompile, Dynamo may have made either number symbolic, and such dims cannot be sorted. So pin it.
+    position = operator.index(given % ndim)
     if structural is not None and position >= structural:
         raise InputError(
             f"{argument} is {given}, which is a dense dim; choose one of the first {structural} dims "
@@ -207,7 +208,11 @@ def indices(value: Any, argument: str, layout: tuple[str, ...]) -> Tensor:
     index = tensor(value, argument)
     if index.is_floating_point() or index.is_complex() or index.dtype is torch.bool:
         if index.numel():
-            raise InputError(f"{argument} has dtype {index.dtype}; pass integers, for example with .long()")
+            # `.long()` would turn a mask into the indices 0 and 1.
+            way = (
+                "; .nonzero() finds where a mask is True" if index.dtype is torch.bool else ", for example with .long()"
+            )
+            raise InputError(f"{argument} has dtype {index.dtype}; pass integers{way}")
         index = index.long()
     elif index.dtype in _WIDE_UNSIGNED:
         index = index.long()

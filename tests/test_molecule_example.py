@@ -98,7 +98,7 @@ def test_decimal_marks(reader, write, first, second, decimal, expected):
 
 
 def test_bad_rows_are_named(reader, write):
-    text = "smiles,y\nC(,n/a\n\nCCO,1\nCC,\nCC,nan\nCC,1e99\n,2\nCC O,3\n#N/A,4\nCC,1,5\n"
+    text = "smiles,y\nC(,n/a\n\nCCO,1\nCC,\nCC,nan\nCC,1e99\n,2\nCC O,3\n#N/A,4\nCC,1,5\n**CCO**,6\n"
     data = reader.read_molecules(write(text))
     assert summary(data) == [(3, 1)]
     assert data.skipped == [
@@ -110,6 +110,7 @@ def test_bad_rows_are_named(reader, write):
         (9, "CC O,3", "bad SMILES"),
         (10, "#N/A,4", "bad SMILES"),
         (11, "CC,1,5", "3 cells for 2 columns"),
+        (12, "**CCO**,6", "bad SMILES"),
     ]
 
 

@@ -176,10 +176,11 @@ def test_fused_normalisation_equals_torchs(dtype, activation):
     ours = nn.MLP(5, 33, activation=activation).to(dtype)
     torch.nn.init.normal_(ours.norms[0].weight), torch.nn.init.normal_(ours.norms[0].bias)
     theirs = torch.nn.Sequential(*copy.deepcopy([ours.linears[0], ours.norms[0], ours.activations[0]]))
+    theirs.double()  # On one thread, torch's float32 is ten times further from the truth than ours.
     x, results = (torch.randn(2001, 5, dtype=dtype) + 3).requires_grad_(), []
     assert batch_norm.fuses(ours.norms[0], ours.activations[0], ours.linears[0](x))
-    for module in (ours, theirs):
-        out, leaves = module(x), [x, *module.parameters()]
+    for module, given in ((ours, x), (theirs, x.double())):
+        out, leaves = module(given), [x, *module.parameters()]
         first = torch.autograd.grad(out.square().mean(), leaves, retain_graph=True)
         (again,) = torch.autograd.grad(out.square().mean(), x, create_graph=True)
         results.append([out, *first, *torch.autograd.grad(again.square().sum() * 1000, leaves), *module.buffers()])

@@ -186,8 +186,7 @@ def test_batch_norm_counts_a_fill_value():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_norms_compile_to_one_graph(kind):
+def test_norms_compile_to_one_graph():
     x = with_empty_row(3)
     batch_norm = nn.BatchNorm1d(3).double()
 
@@ -197,9 +196,11 @@ def test_norms_compile_to_one_graph(kind):
 
     torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    results = [function(x.build(kind)) for function in (compiled, model)]
-    close(*results)
-    close(*[torch.autograd.grad(result.square().sum(), x.values)[0] for result in results])
+    # For the second kind, Dynamo makes the numbers that changed symbolic.
+    for kind in ("sparse", "masked"):
+        results = [function(x.build(kind)) for function in (compiled, model)]
+        close(*results)
+        close(*[torch.autograd.grad(result.square().sum(), x.values)[0] for result in results])
 
 
 A = SparseTensor([[0], [1]], [1.0], (2, 2))

@@ -59,15 +59,6 @@ def test_a_transformer_encoder_on_padded_sequences(norm_first):
 NODES = 12
 
 
-def with_self_loops(A):
-    nodes = torch.arange(NODES)
-    return A + SparseTensor(torch.stack([nodes, nodes]), torch.ones(NODES, dtype=A.dtype), A.shape)
-
-
-def only_edges(A, kept):
-    return SparseTensor(A.indices[:, kept], A.values[kept], A.shape)
-
-
 class GCN(nn.Module):
     def __init__(self, edges):
         super().__init__()
@@ -77,7 +68,7 @@ class GCN(nn.Module):
 
     def adjacency(self):
         A = self.A().sigmoid()
-        A = with_self_loops(only_edges(A, torch.rand(A.nnz) > 0.3))
+        A = A.filter(torch.rand(A.nnz) > 0.3) + SparseTensor.eye(NODES, dtype=A.dtype)
         scale = A.sum(1).rsqrt()
         return A * scale[:, None] * scale
 

@@ -27,6 +27,8 @@ class Molecule(NamedTuple):
 
 def parse(smiles: str) -> Chem.Mol | None:
     """Return the molecule, or None if the text is no SMILES."""
+    if smiles.startswith("**") and smiles.endswith("**"):
+        return None  # Markdown's bold type, which RDKit would read as four wildcard atoms
     # By default RDKit reads "CC O" as ethane with the name "O", and it drops non-ASCII characters at the ends.
     options = Chem.SmilesParserParams()
     options.parseName = False

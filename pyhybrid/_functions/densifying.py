@@ -32,14 +32,26 @@ def densify(tensor: H, count: int, value: complex | None) -> H:
     return tensor._like(*_of_pattern(tensor, known - count, gaps))
 
 
+def has_whole_rows(mask: Mask, kept: int) -> bool:
+    """Tell whether a mask is the same all along the dims after its first `kept`."""
+
+    def find() -> bool:
+        return bool((spread(_rows_of(mask, kept).tensor, len(mask.shape)) == mask.tensor).all())
+
+    return lookup.remembered(mask, ("whole rows", kept), find)
+
+
+def _rows_of(mask: Mask, kept: int) -> Mask:
+    return lookup.remembered(mask, ("densified", kept), lambda: Mask.around(mask.tensor.flatten(kept).any(-1)))
+
+
 def _of_mask(tensor: Hybrid, kept: int, gaps: Tensor | None) -> tuple[Mask, Tensor]:
     source = tensor._structure
-    mask = lookup.remembered(source, ("densified", kept), lambda: Mask.around(source.tensor.flatten(kept).any(-1)))
     if gaps is not None:
-        return mask, torch.where(spread(source.tensor, tensor.ndim), tensor._stored(), gaps)
-    if (spread(mask.tensor, len(source.shape)) != source.tensor).any():
+        return _rows_of(source, kept), torch.where(spread(source.tensor, tensor.ndim), tensor._stored(), gaps)
+    if not has_whole_rows(source, kept):
         raise InputError("the mask varies along the dims that would become dense; pass value= to fill those gaps")
-    return mask, tensor._stored()
+    return _rows_of(source, kept), tensor._stored()
 
 
 def _of_pattern(tensor: Hybrid, kept: int, gaps: Tensor) -> tuple[Pattern, Tensor]:

@@ -247,8 +247,9 @@ def _refusal(function: Function, arguments: list[object]) -> Exception:
         advice = "call .to_dense() first"
     elif name.endswith(("loss", "kl_div")) or "cross_entropy" in name:
         advice = (
-            "a loss must skip the missing entries, so write it out, as in (a - b).square().mean(), or call it on the "
-            "entries alone: t.data[t.mask] of a masked tensor, or t.values of a sparse one"
+            "a loss must skip the missing entries, as F.cross_entropy, F.mse_loss and their like do. For this one, "
+            "write it out, or call it on the entries alone: t.data[t.mask] of a masked tensor, or t.values of a "
+            "sparse one"
         )
     else:
         advice = "if the missing entries should count as zeros there, call .to_dense() first"

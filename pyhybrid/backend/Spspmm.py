@@ -1,7 +1,16 @@
 """The names of `pygho.backend.Spspmm`."""
 
 from pyhybrid.backend.products import spsphadamard, spspmm, spspmpnn
-from pyhybrid.backend.segments import ptr2batch
+from pyhybrid.backend.segments import deg2batch, ptr2batch
 from pyhybrid.backend.terms import filterind, spsphadamard_ind, spspmm_ind
 
-__all__ = ["filterind", "ptr2batch", "spsphadamard", "spsphadamard_ind", "spspmm", "spspmm_ind", "spspmpnn"]
+__all__ = [
+    "deg2batch",
+    "filterind",
+    "ptr2batch",
+    "spsphadamard",
+    "spsphadamard_ind",
+    "spspmm",
+    "spspmm_ind",
+    "spspmpnn",
+]

@@ -1,5 +1,6 @@
 """Reductions of plain tensors by raw indices."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate
+from pyhybrid._engine.broadcast import spread
 from pyhybrid._planning.structures import Full, Pattern
-from pyhybrid._runtime import memory, private
+from pyhybrid._runtime import cache, memory, private
 from pyhybrid._runtime.modes import tracing
 from pyhybrid.checks import InputError
 from pyhybrid.sparse import coalesced
@@ -21,24 +23,66 @@ def torch_scatter_reduce(dim: int, src: Tensor, ind: Tensor, dim_size: int | Non
 
     An empty group gives 0 (1 for `"mul"`). If `dim_size` is None, it is the largest index plus one.
 
+    An `ind` of several dims names a group for each element, as in torch_scatter: its dims are the first ones of
+    `src`, and it is repeated along the rest and along those of size 1.
+
     >>> torch_scatter_reduce(0, torch.tensor([-1.0, -4.0, 7.0]), torch.tensor([2, 2, 0]), 3, "max")
     tensor([ 7.,  0., -1.])
+    >>> torch_scatter_reduce(1, torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.tensor([[0, 0, 1], [1, 0, 1]]), 2)
+    tensor([[ 3,  3],
+            [ 5, 10]])
     """
-    reduction, src, ind = (
-        checks.reduction(aggr, "aggr"),
-        checks.tensor(src, "src"),
-        checks.indices(ind, "ind", ("nnz",)),
-    )
+    reduction = checks.reduction(aggr, "aggr")
+    src = checks.tensor(src, "src")
+    ind = checks.tensor(ind, "ind")
+    ind = checks.indices(ind, "ind", ("nnz",) * max(ind.ndim, 1))
     dim = checks.dim(dim, src.ndim, "dim")
+    size = None if dim_size is None else checks.size(dim_size, "dim_size")
+    if ind.ndim > 1:
+        return _scattered_in_lines(dim, src, ind, size, reduction)
     if src.shape[dim] != ind.shape[0]:
         raise InputError(
             f"ind has {ind.shape[0]} indices but src has size {src.shape[dim]} in dim {dim}; give one each"
         )
-    listing = Pattern.of(ind, None if dim_size is None else (checks.size(dim_size, "dim_size"),), "ind")
+    listing = Pattern.of(ind, None if size is None else (size,), "ind")
     plan = lookup.plan_onto("i->i", Full(listing.shape, listing.device), listing)
     if not dim:
         return aggregate(plan, src, reduction)
     return aggregate(plan, src.movedim(dim, 0), reduction).movedim(0, dim)
+
+
+def _scattered_in_lines(dim: int, src: Tensor, ind: Tensor, size: int | None, reduction: str) -> Tensor:
+    """Scatter by an index of several dims. Each of its lines along `dim` has groups of its own."""
+    if ind.ndim > src.ndim or any(own not in (1, full) for own, full in zip(ind.shape, src.shape, strict=False)):
+        raise InputError(
+            f"ind has shape {list(ind.shape)}; it must be a vector, "
+            f"or have the first sizes of src, {list(src.shape)}, or 1 in place of any"
+        )
+    # The dims along which the index is only repeated stay dense, so that whole rows are added at once.
+    varying = [other for other in range(ind.ndim) if other != dim and ind.shape[other] != 1]
+    listed = (*varying, dim)
+    front = tuple(range(len(listed)))
+    lines = [src.shape[other] for other in varying]
+    length = src.shape[dim]
+
+    def build(index: Tensor) -> Pattern:
+        arranged = spread(index, src.ndim).movedim(listed, front)
+        return _listing(arranged.reshape(math.prod(lines), arranged.shape[len(lines)]).expand(-1, length), size)
+
+    listing = build(ind) if tracing() else cache.from_tensor(ind, ("lines", listed, length, size), build)
+    plan = lookup.plan_onto("ij->ij", Full(listing.shape, listing.device), listing)
+    groups = aggregate(plan, src.movedim(listed, front).flatten(0, len(lines)), reduction)
+    return groups.reshape(*lines, *groups.shape[1:]).movedim(front, listed)
+
+
+def _listing(index: Tensor, size: int | None) -> Pattern:
+    """Return the line and the group of each element of a `[lines, length]` index."""
+    if size is None:
+        size = max(int(index.max()) + 1, 0) if index.numel() else 0
+    if index.numel() and not tracing():
+        checks.in_range(int(index.min()), int(index.max()), size, "ind", "the result")
+    lines = torch.arange(index.shape[0], device=index.device)[:, None].expand_as(index)
+    return Pattern.checked(torch.stack([lines, index]).flatten(1), (index.shape[0], size), "ind")
 
 
 def coalesce(
@@ -84,3 +128,18 @@ def ptr2batch(ptr: Tensor, dim_size: int | None = None) -> Tensor:
         memory.require(8 * end, ptr.device, "the result", "check ptr")
         dim_size = end
     return torch.repeat_interleave(counts, output_size=dim_size)
+
+
+def deg2batch(deg: Tensor, dim_size: int | None = None) -> Tensor:
+    """Return `batch`, of length `dim_size = deg.sum()`, which holds each `i` `deg[i]` times, in order.
+
+    >>> deg2batch(torch.tensor([2, 0, 1]))
+    tensor([0, 0, 2])
+    """
+    deg = checks.indices(deg, "deg", ("groups",)).long()
+    if not tracing():
+        if len(deg) and deg.min() < 0:
+            raise InputError(f"deg holds {int(deg.min())}; a count cannot be negative")
+        if dim_size is not None and checks.size(dim_size, "dim_size") != deg.sum():
+            raise InputError(f"dim_size is {dim_size}, but deg adds up to {int(deg.sum())}; they must be equal")
+    return ptr2batch(torch.cat([deg.new_zeros(1), deg.cumsum(0)]), dim_size)

@@ -1,5 +1,5 @@
 """The names of `pygho.backend.utils`."""
 
-from pyhybrid.backend.segments import torch_scatter_reduce
+from pyhybrid.backend.segments import deg2batch, torch_scatter_reduce
 
-__all__ = ["torch_scatter_reduce"]
+__all__ = ["deg2batch", "torch_scatter_reduce"]

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import spread
-from pyhybrid._functions import elementwise, shapes
+from pyhybrid._functions import densifying, elementwise, groups, shapes
 from pyhybrid._functions.broadcasting import hybrids_among, lined_up, values_on
 from pyhybrid._planning.structures import Mask
 from pyhybrid._tensor.base import Hybrid, HybridTensor, leading
@@ -44,16 +44,13 @@ def as_whole_rows(tensor: Hybrid, dim: int) -> Hybrid | None:
     """
     if dim >= tensor._structural_dim:
         return shapes.movedim(tensor, dim, -1)
-    mask = tensor._structure
-    if not tensor._is_masked or not mask.shape[dim]:
+    if not tensor._is_masked or not tensor.shape[dim]:
         return None
-
-    def narrowed() -> Mask:
-        first = mask.tensor.select(dim, 0)
-        return Mask.around(first.clone()) if (mask.tensor == first.unsqueeze(dim)).all() else mask
-
-    rows = lookup.remembered(mask, ("whole rows", dim), narrowed)
-    return None if rows is mask else tensor._like(rows, tensor._stored().movedim(dim, -1))
+    moved = groups.moved_last(tensor, dim)
+    last = tensor._structural_dim - 1
+    if not densifying.has_whole_rows(moved._structure, last):
+        return None
+    return shapes.movedim(densifying.densify(moved, 1, None), last, -1)
 
 
 def on_shared_entries(function: Callable[..., Tensor], given: Sequence[AnyTensor]) -> Hybrid:
