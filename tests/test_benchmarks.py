@@ -102,6 +102,16 @@ def test_the_peers_of_the_sweep_agree(dense, mode):
     assert len(rows) > 25
 
 
+@pytest.mark.parametrize(("name", "dense"), [("1 channel", (1,)), ("17 channels", (17,))])
+def test_the_peers_of_the_everyday_calls_agree(monkeypatch, name, dense):
+    everyday = {key: call for key, call in sweep.CALLS.items() if call.forms.__module__ == sweep.everyday.__name__}
+    monkeypatch.setattr(sweep, "CALLS", everyday)
+    rows = list(sweep.rows_of(Case(name, 60, (12, 12), dense, modes=tuple(Mode))))
+    for row in rows:
+        assert_agreement(row)
+    assert len(rows) >= 10
+
+
 def test_files_become_cases_of_the_sweep(source, tmp_path):
     pytest.importorskip("scipy")
     source.matrices = [tmp_path / "wide.mtx"]

@@ -14,6 +14,7 @@ from benchmarks.peers import comparable
 from benchmarks.sweep import (  # noqa: F401
     conversions,
     elementwise,
+    everyday,
     indexing,
     masked,
     plain_products,
