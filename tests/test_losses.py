@@ -214,6 +214,11 @@ def test_second_derivatives(kind):
     assert torch.autograd.gradgradcheck(loss, x.values)
 
 
+def test_the_label_of_a_missing_sample_may_be_anything():
+    scores = MaskedTensor(torch.zeros(2, 3), [[True, True, False], [False] * 3])
+    close(F.cross_entropy(scores, torch.tensor([1, 99])), torch.tensor(2.0).log())
+
+
 def test_losses_compile_to_one_graph():
     x = sample((3, 5), (4,), ties=False, grad=True)
     labels = torch.randint(4, (3, 5))
@@ -241,6 +246,8 @@ A = SparseTensor([[0], [1]], [1.0], (2, 2))
         (lambda: F.cross_entropy(A[None], torch.ones(1, 3).long()), "movedim"),
         (lambda: F.cross_entropy(A, torch.ones(2).long(), torch.ones(3)), "weight has shape"),
         (lambda: F.cross_entropy(A, torch.ones(2).long(), label_smoothing=2), "between 0 and 1"),
+        (lambda: F.cross_entropy(A, torch.tensor([2, 0])), "target holds 2"),
+        (lambda: F.nll_loss(A.to_masked(), torch.tensor([-1, 0])), "target holds -1"),
         (lambda: F.nll_loss(A, torch.ones(2, 2)), "integer labels"),
     ],
 )

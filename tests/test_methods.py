@@ -90,6 +90,10 @@ def test_equality_of_gaps_and_nan():
     assert nan.allclose(nan, equal_nan=True)
 
 
+def test_one_hot_has_room_for_an_unused_fill_value():
+    assert F.one_hot(SparseTensor([[0, 1]], [0, 1], fill_value=2)).tolist() == [[1, 0, 0], [0, 1, 0]]
+
+
 def test_one_hot():
     labels = MaskedTensor([2, -100, 0], [True, False, True])
     assert F.one_hot(labels).tolist() == [[0, 0, 1], [None] * 3, [1, 0, 0]]

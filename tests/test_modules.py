@@ -216,3 +216,10 @@ def test_two_processes_get_the_gradients_of_one(tmp_path, monkeypatch):
     torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)
     for rank in range(2):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
+
+
+@pytest.mark.parametrize("wrap", [nn.Parameter, nn.Buffer])
+def test_what_a_module_would_ignore_is_refused(wrap):
+    for tensor in (SparseTensor([[0]], [1.0]), MaskedTensor([1.0], [True])):
+        with pytest.raises(InputError, match="HybridParameter or HybridBuffer"):
+            wrap(tensor)

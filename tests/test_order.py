@@ -183,3 +183,10 @@ def test_second_derivatives_transforms_and_compilation(form, function):
 def test_errors(call, message):
     with pytest.raises(InputError, match=message):
         call(SparseTensor.eye(3))
+
+
+@pytest.mark.parametrize("q", [0.5, [0.25, 0.75]])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_quantile_along_a_dense_dim_without_entries(q, keepdim):
+    x = SparseTensor(torch.zeros(1, 0, dtype=torch.long), torch.zeros(0, 3), (2,), fill_value=5)
+    close(x.quantile(q, 1, keepdim).to_dense(), x.to_dense().quantile(torch.tensor(q), 1, keepdim))

@@ -69,8 +69,7 @@ def _triangle(
     tensor: Hybrid, plain: Callable[[Tensor, int], Tensor], is_inside: Callable[[Tensor, int], Tensor], offset: int
 ) -> Hybrid | Tensor:
     name = plain.__name__
-    if tensor.ndim < 2:
-        raise InputError(f"{name} needs at least 2 dims, and the shape is {list(tensor.shape)}")
+    _require_matrices(tensor, name)
     if tensor._is_masked:
         return tensor._like(tensor._structure, plain(tensor._stored(), offset))
     if tensor.dense_dim >= 2:
@@ -81,10 +80,14 @@ def _triangle(
     return entries.kept_by_position(tensor, (name, offset), lambda: is_inside(_offsets(tensor._structure), offset))
 
 
-def _matrices(tensor: H, name: str) -> H:
-    """Return a tensor whose last two structural dims are those of its matrices."""
+def _require_matrices(tensor: Hybrid, name: str) -> None:
     if tensor.ndim < 2:
         raise InputError(f"{name} needs at least 2 dims, and the shape is {list(tensor.shape)}")
+
+
+def _matrices(tensor: H, name: str) -> H:
+    """Return a tensor whose last two structural dims are those of its matrices."""
+    _require_matrices(tensor, name)
     return shapes.with_structural(tensor, 2)
 
 

@@ -129,6 +129,10 @@ def quantile(
     dim = checks.dim(dim, input.ndim, "dim")
 
     def plain(values: Tensor) -> Tensor:
+        if not values.numel():
+            # torch refuses this, but it is all that a tensor without entries has. A sum has the shape of a quantile.
+            sums = values.sum(dim - input.ndim, keepdim)
+            return sums.expand(shares.shape + sums.shape)
         return values.quantile(shares, dim - input.ndim, keepdim, interpolation=interpolation)
 
     if dim >= input._structural_dim:

@@ -147,7 +147,8 @@ def one_hot(input: H, num_classes: int = -1) -> H:
     """See `F.one_hot`."""
     if num_classes == -1:
         # The entries and the fill value must agree on the width.
-        num_classes = int(reduced(input, "max", tuple(range(input.ndim)), False).to_dense()) + 1
+        largest = int(reduced(input, "max", tuple(range(input.ndim)), False).to_dense())
+        num_classes = max(largest, int(input._fills().max())) + 1
     return fills.mapped(input, lambda ids: F.one_hot(ids, num_classes))
 
 

@@ -12,12 +12,22 @@ from pyhybrid._tensor.base import HybridTensor, S
 from pyhybrid.checks import InputError
 
 
+def _refuse_mark(tensor: object, mark: bool) -> None:
+    raise InputError(
+        "a module would ignore nn.Parameter or nn.Buffer of a sparse or masked tensor; "
+        "use pyhybrid.nn.HybridParameter or HybridBuffer"
+    )
+
+
 class ModuleMember(HybridTensor[S]):
     """Lets sparse and masked tensors pass through torch's modules, and be their buffers."""
 
     #: torch's Transformer layers ask this of their input.
     is_nested = False
     __dataclass_fields__ = containers.FieldsForDistributed()
+    #: `nn.Parameter` and `nn.Buffer` only set these marks on anything but a plain tensor, and modules then overlook it.
+    _is_param = property(fset=_refuse_mark)
+    _is_buffer = property(fset=_refuse_mark)
 
     @property
     def is_meta(self) -> bool:

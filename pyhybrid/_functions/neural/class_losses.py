@@ -22,7 +22,8 @@ from pyhybrid._functions.neural.entries import (
 from pyhybrid._functions.neural.losses import chosen_reduction, reduced_loss
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
-from pyhybrid._runtime.modes import tracing
+from pyhybrid._runtime import private
+from pyhybrid._runtime.modes import innermost, tracing
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 
@@ -177,7 +178,22 @@ def _among_present_classes(criterion: _Criterion, scores: AnyTensor, target: Any
     losses = combined(torch.neg, likelihoods)
     if not has_labels:
         return losses
-    return on_shared_entries(lambda loss, label: loss.masked_fill(label == criterion.ignore_index, 0), [losses, target])
+
+    def unless_ignored(loss: Tensor, label: Tensor) -> Tensor:
+        is_ignored = label == criterion.ignore_index
+        _require_classes(label.masked_fill(is_ignored, 0), scores.shape[-1])
+        return loss.masked_fill(is_ignored, 0)
+
+    return on_shared_entries(unless_ignored, [losses, target])
+
+
+def _require_classes(labels: Tensor, count: int) -> None:
+    """Refuse a label that names no class, which would otherwise pass for that of a missing one."""
+    if tracing():
+        private.assert_async(((labels >= 0) & (labels < count)).all(), "a label in target is out of range")
+    elif labels.numel():
+        low, high = innermost(labels).aminmax()
+        checks.in_range(int(low), int(high), count, "target", "the classes")
 
 
 def _at_labels(logs: AnyTensor, labels: AnyTensor) -> Hybrid:
