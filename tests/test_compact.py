@@ -155,3 +155,9 @@ def test_an_exported_program_holds_a_compact_pattern(strict, tmp_path):
     x = torch.randn(6, dtype=torch.float64)
     torch.export.save(torch.export.export(Model(), (x,), strict=strict).run_decompositions(), tmp_path / "model.pt2")
     oracle.close(torch.export.load(tmp_path / "model.pt2").module()(2 * x), 2 * dense @ x)
+
+
+@pytest.mark.parametrize("key", [slice(3, 5), 3])
+def test_a_small_slice_does_not_keep_its_parent(key):
+    part = sample(100, 100)[0][key]._structure
+    assert part.compact.stored.untyped_storage().nbytes() <= 8 * part.rows[0]

@@ -112,3 +112,11 @@ def test_messages_flow_as_in_pyg(weighted):
 def test_errors(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("pointers", [[0, 3, 2], [1, 1, 2], [0, 1, 5], [0, 2]])
+def test_damaged_row_pointers_are_refused(pointers):
+    matrix = torch.sparse_csr_tensor(pointers, [0, 1], [1.0, 2.0], (2, 2), check_invariants=False)
+    with pytest.raises(InputError, match="row pointers must rise from 0 to 2"):
+        SparseTensor.from_torch_sparse_csr(matrix)

@@ -244,3 +244,20 @@ def test_a_padded_matrix_product(calls):
     left, right = map(MaskedTensor, values.where(masks, torch.nan), masks)
     close((left @ right).to_dense(), torch.mm(*(values * masks).double()))
     assert "linear" in calls
+
+
+def test_a_tracer_gets_torchs_product():
+    x, change, weight = torch.randn(3, 300, 300)
+    padded = MaskedTensor(x, torch.ones(300, 300, dtype=torch.bool))
+    _, linearised = torch.func.linearize(lambda x: (padded.with_values(x) @ weight).to_dense(), x)
+    close(linearised(change) / 100, change @ weight / 100)
+
+
+def test_a_weight_that_backward_does_not_read_may_change(calls):
+    rows, weight, _ = leaves()
+    out = linear(rows.detach(), weight)
+    with torch.no_grad():
+        weight.mul_(2)
+    out.sum().backward()
+    close(weight.grad, rows.sum(0).expand_as(weight))
+    assert calls == ["linear", "transposed_product"]

@@ -175,3 +175,24 @@ def test_a_gradient_summed_over_exactly_two_heads(dtype):
     weights = F.pad(scores[:2].softmax(0), (0, 0, 0, 0, 0, 1), value=1)
     expected = torch.zeros_like(value).index_add(0, rows, weights * value[columns])
     listed.check(found, expected, [query, key, value, bias], order=1)
+
+
+def test_a_wide_parameter_does_not_ride_on_a_narrow_operand(rides):
+    present, (left, right, weight) = edges(), leaves((2, 8))
+    bias = torch.randn(int(present.sum()), 2, 1, dtype=torch.float64, requires_grad=True)
+
+    def score(bias, left, right):
+        return (torch.tanh(left + right) * weight).sum(-1, keepdim=True) + bias
+
+    A = SparseTensor(present.nonzero().T, bias, present.shape)
+    contract("ij,i,j->i", A, left, right, score=score, product=lambda _, left, right: right).sum().backward()
+    assert [task.results[0].shape for task in rides] == [(2, 8)]
+
+
+@pytest.mark.cpu_only
+def test_attentions_backward_pass_inside_a_compiled_function():
+    (ours, reference), given = both(), leaves()
+    torch.compiler.reset()
+    torch.compile(lambda loss: loss.backward(), backend="eager")(ours(*given).sum())
+    for leaf, expected in zip(given, torch.autograd.grad(reference(*given).sum(), given), strict=True):
+        close(leaf.grad, expected)

@@ -297,3 +297,41 @@ def test_transposes_share_a_plan(plans):
     oracle.close(spmm(A, 0, x), x @ dense)
     oracle.close(contract("i,j->ij", x, 2 * x, onto=A).to_dense(), (dense != 0) * x.outer(2 * x))
     assert len(plans) == 2
+
+
+def test_attentions_backward_pass_keeps_the_back_end(routes):
+    A = graph(30, 200)
+    with use_kernels("torch"):
+        out = contract("ij->i", A, score=torch.sin)
+    routes.clear()
+    out.sum().backward()
+    assert not routes
+
+
+@pytest.mark.parametrize("aggr", ["max", "min"])
+def test_a_batch_of_gradients_finds_the_extremum_again(aggr):
+    A, x = graph(300, 3000, (4,)), torch.randn(300, 4)
+    out = contract("ij,j->i", A, x, aggr=aggr, product=lambda a, x: torch.tanh(a * x / 4))
+    upstreams = torch.ones(2, *out.shape)
+    (expected,) = torch.autograd.grad(out, A.values, upstreams[0], retain_graph=True)
+    oracle.close(torch.autograd.grad(out, A.values, upstreams, is_grads_batched=True)[0][1], expected)
+
+
+@pytest.mark.parametrize("aggr", listed.REDUCE)
+@pytest.mark.parametrize("equation", ["ij->i", "ij->j", "bij->i", "ik,kj->ij", "ij,j->i", "ij,i->j"])
+@pytest.mark.parametrize("first", ["masked", "sparse"])
+def test_single_values_in_the_lanes(equation, aggr, first):
+    sizes, (*inputs, _) = {"b": 2, "i": 19, "j": 21, "k": 4}, equation.replace("->", ",").split(",")
+    given = [oracle.sample([sizes[x] for x in own], density=0.3, ties=False, grad=True) for own in inputs]
+    found = contract(equation, given[0].build(first), *[x.build("masked") for x in given[1:]], aggr=aggr).to_dense()
+    listed.check(found, listed.contract(equation, *given, aggr=aggr), [x.values for x in given], order=1)
+
+
+@pytest.mark.parametrize("shape", [(3, 10_000), (10_000, 5)], ids=str)
+def test_single_values_in_long_masked_rows(shape):
+    values, mask = -torch.rand(shape), torch.rand(shape) < 0.5
+    dim = shape.index(10_000)
+    mask.select(1 - dim, 1).zero_()
+    M = MaskedTensor(values.where(mask, torch.nan), mask)
+    oracle.close(M.sum(dim).to_dense(), (values.double() * mask).sum(dim))
+    oracle.close(M.amax(dim).to_dense(), values.where(mask, -torch.inf).amax(dim).nan_to_num(neginf=0))

@@ -86,7 +86,13 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *backward.gradients(ctx.saved, ctx.saved_tensors, upstreams, ctx.call.again)
+        call, tensors = ctx.call, ctx.saved_tensors
+        is_extremum = call.task.reduction in ("max", "min")
+        if is_extremum and not tracing() and private.is_opaque_to_functions(upstreams[0]):
+            # torch's operators will compare each term with the extremum, so that must have their bits.
+            call = _Call(call.plan, call.task, choice.plain_torch())
+            tensors = (*tensors[:-1], *backward.recomputed(ctx.saved, tensors, call.again))
+        return None, *backward.gradients(ctx.saved, tensors, upstreams, call.again)
 
 
 class _BatchInfo(NamedTuple):

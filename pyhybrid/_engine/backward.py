@@ -84,6 +84,11 @@ def tangents(
     return found
 
 
+def recomputed(saved: Saved, tensors: Sequence[Tensor | None], run: Run) -> Sequence[Tensor]:
+    """Return an extremum once more, from what was saved."""
+    return run_detached(saved.task, _known(saved, tensors)[:-1], run)
+
+
 def _known(saved: Saved, tensors: Sequence[Tensor | None]) -> list[Tensor | float | None]:
     return [number if tensor is None else tensor for tensor, number in zip(tensors, saved.numbers, strict=True)]
 

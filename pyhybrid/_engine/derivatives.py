@@ -51,10 +51,17 @@ def passes(task: Task, wanted: tuple[int, ...]) -> list[Pass]:
         if number in gradients:
             leg = task.operands[number]
             groups.setdefault((leg.role, leg.per_head), []).append(number)
+
+    def width(numbers: list[int]) -> int:
+        return sum(task.width(task.operands[number]) for number in numbers)
+
     for per_head in (False, True):
         # A captured tensor's own pass would take every term's sums over channels once more. So it joins another.
+        # It then has a row for each of the host's, so a narrower host, such as a bias on the edges, would not do.
+        riders = groups.get((SHARED, per_head), [])
         hosts = [numbers for (role, heads), numbers in groups.items() if role != SHARED and heads == per_head]
-        if hosts and any(_has_sum(gradients[number]) for number in groups.get((SHARED, per_head), ())):
+        hosts = [numbers for numbers in hosts if 2 * width(numbers) >= width(riders)]
+        if hosts and any(_has_sum(gradients[number]) for number in riders):
             hosts[0] += groups.pop((SHARED, per_head))
     sources = tuple(range(len(wider.operands)))
     return [

@@ -29,7 +29,7 @@ def add_linear(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _kernels(rows: Tensor, weight: Tensor) -> ModuleType | None:
-    if tracing() or under_transform() or torch.is_autocast_enabled("cpu"):
+    if under_transform() or torch.is_autocast_enabled("cpu"):
         return None
     return dense.kernels_of(rows, weight)
 
@@ -39,8 +39,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kernels: ModuleType, rows: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weight)
+        _, needs_rows, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(rows if needs_weight else None, weight if needs_rows else None)
         out = kernels.linear(rows, weight, addend)
+        ctx.kernels = kernels
         ctx.is_in_place = out is addend
         if ctx.is_in_place:
             ctx.mark_dirty(addend)
@@ -56,7 +58,8 @@ class _Linear(torch.autograd.Function):
                 of_rows = linear(upstream, weight.T)
             if needs_weight:
                 # The kernel gives no derivatives of its own, and both operands must still be what it can read.
-                kernels = None if torch.is_grad_enabled() else _kernels(rows, weight) and _kernels(upstream, weight.T)
+                is_plain = not (torch.is_grad_enabled() or tracing() or under_transform())
+                kernels = ctx.kernels if is_plain and dense.is_readable(rows) and dense.is_readable(upstream) else None
                 of_weight = upstream.T @ rows if kernels is None else kernels.transposed_product(upstream, rows)
         if needs_addend:
             of_addend = upstream if ctx.is_in_place else upstream.sum(0)

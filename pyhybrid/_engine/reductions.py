@@ -14,12 +14,12 @@ from pyhybrid._engine.backward import plain_gradient, run_detached
 from pyhybrid._engine.broadcast import spread
 from pyhybrid._engine.formulas import finite_or_zero
 from pyhybrid._engine.graphs import AnyPlan
-from pyhybrid._kernels import expression
+from pyhybrid._kernels import expression, kernels_for
 from pyhybrid._kernels.expression import Kind, Node, equal, real, where
 from pyhybrid._kernels.task import OUT, Leg, Operands, Task, counting, kind_of, per_task
 from pyhybrid._planning.plan import ListedPlan, Plan, plan_of_rows
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.modes import tracing, under_transform
+from pyhybrid._runtime.modes import tracing, under_transform, untraced
 from pyhybrid.checks import InputError
 
 
@@ -133,13 +133,17 @@ class _Normalise(torch.autograd.Function):
         quotient, ctx.gradients = _quotient(sums)
         rows = weighted.shape[: weighted.ndim - len(quotient.results[0].shape)]
         ctx.plan = plan_of_rows(tuple(rows), weighted.device)
-        (out,) = run(ctx.plan, quotient, (weighted, total))
+        ctx.backend = kernels_for(weighted.device)
+        (out,) = run(ctx.plan, quotient, (weighted, total), ctx.backend)
         ctx.save_for_backward(out, total)
         return out
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *run(ctx.plan, ctx.gradients, (*ctx.saved_tensors, plain_gradient(upstreams[0])))
+        operands = (*ctx.saved_tensors, plain_gradient(upstreams[0]))
+        if torch.compiler.is_dynamo_compiling():  # a backward pass after a graph break
+            return None, *untraced(run, ctx.plan, ctx.gradients, operands, ctx.backend)
+        return None, *run(ctx.plan, ctx.gradients, operands, ctx.backend)
 
 
 @per_task

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from pyhybrid._kernels.choice import kernels_for
 from pyhybrid._runtime import memory
+from pyhybrid._runtime.modes import tracing
 
 #: The fewest multiplications that pay for arranging the weight.
 LEAST_WORK = 1 << 24
@@ -16,6 +17,8 @@ _SIZES = range(32, 2049)
 
 def kernels_of(rows: Tensor, weight: Tensor) -> ModuleType | None:
     """Return the module that should multiply `[rows, inputs]` by the transpose of `[outputs, inputs]`, if any."""
+    if tracing():  # A tracer sees no kernel.
+        return None
     if rows.ndim != 2 or not (is_readable(rows) and is_readable(weight)) or weight.shape[1:] != rows.shape[1:]:
         return None
     if rows.numel() * weight.shape[0] < LEAST_WORK or rows.shape[0] < max(weight.shape) // 2:

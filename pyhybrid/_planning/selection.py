@@ -30,9 +30,9 @@ def sliced(pattern: Pattern, items: Sequence[int | slice]) -> tuple[Pattern, Ten
     if pointers is not None and narrowed == [0] and step == 1:
         pointers = pointers[start : stop + 1]
         low, high = int(pointers[0]), int(pointers[-1])
-        return Pattern.around(pattern.later_dims[:, low:high], shape, pointers - low if is_kept else None), slice(
-            low, high
-        )
+        return Pattern.around(
+            _run_of(pattern.later_dims, low, high), shape, pointers - low if is_kept else None
+        ), slice(low, high)
 
     coordinates, index = pattern.narrow, kernels_for(pattern.device).keys
     low, high = 0, coordinates.shape[1]
@@ -44,9 +44,15 @@ def sliced(pattern: Pattern, items: Sequence[int | slice]) -> tuple[Pattern, Ten
             break
     dropped = len(bounds) - len(shape)
     if narrowed == list(range(dropped)) and not any(bound[3] for bound in bounds[:dropped]):
-        return Pattern.around(coordinates[dropped:, low:high], shape), slice(low, high)
+        return Pattern.around(_run_of(coordinates[dropped:], low, high), shape), slice(low, high)
     picked, rows = index.within(coordinates, low, high, bounds)
     return Pattern.around(picked, shape), slice(low, high) if rows.shape[0] == high - low else rows
+
+
+def _run_of(coordinates: Tensor, low: int, high: int) -> Tensor:
+    """Return some entries' coordinates: as a view, unless that would keep many more alive."""
+    run = coordinates[:, low:high]
+    return run if 8 * run.nbytes >= run.untyped_storage().nbytes() else run.clone()
 
 
 def _bound(item: int | slice, size: int) -> Bound:
