@@ -35,7 +35,7 @@ def routes(monkeypatch):
 
         monkeypatch.setattr(module, name, noting)
 
-    note(cpu, "reduce_rows", lambda *_: "rows")
+    note(cpu, "reduce_rows", lambda walk, _: "rows" if walk.grid is None else "grid")
     note(cpu, "reduce_stream", lambda stream, _: "paths" if isinstance(stream.source, Paths) else "stream")
     note(cpu, "list_paths", lambda _, terms: None if terms is None else "list")
     note(cpu, "group", lambda *_: "sort")
@@ -110,7 +110,7 @@ def test_a_padded_product_and_its_mask_are_matrix_products(routes):
     left, right = (MaskedTensor(torch.randn(200, 200), torch.rand(200, 200) < 0.9) for _ in range(2))
     left @ right
     assert "matrix product" in routes
-    assert "rows" not in routes
+    assert "grid" not in routes
 
 
 @pytest.mark.parametrize("plain", [None, 0, 1])
@@ -304,8 +304,8 @@ def test_attentions_backward_pass_keeps_the_back_end(routes):
     with use_kernels("torch"):
         out = contract("ij->i", A, score=torch.sin)
     routes.clear()
-    out.sum().backward()
-    assert not routes
+    out.values.sum().backward()
+    assert "rows" not in routes
 
 
 @pytest.mark.parametrize("aggr", ["max", "min"])

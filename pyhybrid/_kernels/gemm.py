@@ -1,5 +1,6 @@
 """Hands large, well-filled products of masked or plain operands to a batched matrix product."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from pyhybrid._kernels import dense
-from pyhybrid._kernels.task import OUT, SHARED, Leg, Operands, Task, counting, read
+from pyhybrid._kernels.choice import Kernels
+from pyhybrid._kernels.expression import Kind, where
+from pyhybrid._kernels.task import OUT, SHARED, Leg, Operands, Task, accumulator, counting, kind_of, read
 from pyhybrid._kernels.walk import Grid, Walk
 from pyhybrid._runtime import private
 
@@ -47,13 +50,13 @@ def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
     return by_gemm < by_rows
 
 
-def counts(walk: Walk, task: Task, by_fused_rows: bool, contiguous: Copy) -> Tensor | None:
+def counts(walk: Walk, task: Task, kernels: Kernels) -> Tensor | None:
     """Count each row's terms as the product of the operands' masks, if that suits."""
     grid = walk.grid
     if task is not counting(OUT) or grid is None or len(walk.columns) != 3 or grid.span > _EXACT_IN_FLOAT32:
         return None
     product = _PRODUCT_OF_MASKS
-    if not suits(walk, product, by_fused_rows):
+    if not suits(walk, product, kernels.fused):
         return None
     masks = [grid.masks[leg.role] for leg in product.operands]
     ones = [
@@ -62,7 +65,7 @@ def counts(walk: Walk, task: Task, by_fused_rows: bool, contiguous: Copy) -> Ten
         else mask.view(torch.uint8).float()
         for leg, mask in zip(product.operands, masks, strict=True)
     ]
-    return _multiplied(walk, product, [values[:, None] for values in ones], contiguous, torch.int64)
+    return _multiplied(walk, product, [values[:, None] for values in ones], kernels, torch.int64)
 
 
 def _fills(walk: Walk, grid: Grid) -> list[float]:
@@ -72,7 +75,7 @@ def _fills(walk: Walk, grid: Grid) -> list[float]:
     )
 
 
-def reduce_rows(walk: Walk, task: Task, operands: Operands, contiguous: Copy) -> Tensor | None:
+def reduce_rows(walk: Walk, task: Task, operands: Operands, kernels: Kernels) -> Tensor | None:
     """Return the sum of products, or None if zeros cannot stand in for the padding."""
     grid, (result,) = walk.grid, task.results
     assert grid is not None and task.factors is not None  # noqa: PT018
@@ -84,20 +87,20 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands, contiguous: Copy) ->
         assert isinstance(values, Tensor)
         values, mask = values.to(task.dtype).reshape(-1, task.width(leg)), grid.masks[leg.role]
         if mask is not None and fills[leg.role] < 1:
-            values, is_padded = values.where(mask[:, None], 0), True
+            values, is_padded = _zeroed(values, mask, kernels), True
         rows.append(values)
-    out = _multiplied(walk, task, rows, contiguous, result.dtype)
+    out = _multiplied(walk, task, rows, kernels, result.dtype)
     # A zero that stands for padding turns an infinity into NaN.
     return None if is_padded and not out.sum(dtype=task.dtype).isfinite() else out
 
 
-def _multiplied(walk: Walk, task: Task, rows: list[Tensor], contiguous: Copy, dtype: torch.dtype) -> Tensor:
+def _multiplied(walk: Walk, task: Task, rows: list[Tensor], kernels: Kernels, dtype: torch.dtype) -> Tensor:
     """Multiply the factors' rows, which hold zeros as padding."""
     grid, (result,) = walk.grid, task.results
     assert grid is not None and task.factors is not None  # noqa: PT018
     legs = [task.operands[number] for number in task.factors]
     left, right = (
-        _unfold(grid, task, leg, (legs[0].role, legs[1].role), values.contiguous(), contiguous)
+        _unfold(grid, task, leg, (legs[0].role, legs[1].role), values.contiguous(), kernels.rows.contiguous)
         for leg, values in zip(legs, rows, strict=True)
     )
     count = len(grid.outer) + len(grid.inner)
@@ -105,11 +108,27 @@ def _multiplied(walk: Walk, task: Task, rows: list[Tensor], contiguous: Copy, dt
     kept = [*range(len(grid.outer)), *(count + n for n in range(2) if own[n] > 1)]
     with torch.autocast(walk.device.type, enabled=False):
         out = _product(*left, *right, kept)
-    out = private.untracked_view(contiguous(out).to(dtype), walk.shapes[task.role] + result.shape)
-    mask = grid.masks[task.role]
+    out, mask = kernels.rows.contiguous(out).to(dtype), grid.masks[task.role]
     if mask is not None and _fills(walk, grid)[task.role] < 1:
-        out.view(walk.rows, -1).masked_fill_(~mask[:, None], 0)
-    return out
+        out = _zeroed(out.view(walk.rows, -1), mask, kernels)
+    return private.untracked_view(out, walk.shapes[task.role] + result.shape)
+
+
+def _zeroed(rows: Tensor, mask: Tensor, kernels: Kernels) -> Tensor:
+    """Return rows with zeros where a mask is False. On the CPU, torch's `where` takes several times as long."""
+    if kernels.name != "numba":
+        return rows.where(mask[:, None], 0)
+    count = rows.shape[0]
+    walk = Walk(OUT, ((count,), ()), rows.device, count, None, (None,), 1)
+    return kernels.rows.reduce_rows(walk, _zeroing(rows.dtype, rows.shape[1]), (rows, mask))[0]
+
+
+@functools.cache
+def _zeroing(dtype: torch.dtype, width: int) -> Task:
+    row, flag = Leg(OUT, dtype, (width,), axis=int(width > 1)), Leg(OUT, torch.bool)
+    kept = where(read(1, flag), read(0, row), 0)
+    real = accumulator(dtype) if kind_of(dtype) is Kind.REAL else torch.float32
+    return Task("sum", (kept,), (row, flag), (row,), real, 1, (1, width) if width > 1 else (1,))
 
 
 def _product(left: Tensor, left_axes: list[int], right: Tensor, right_axes: list[int], kept: list[int]) -> Tensor:

@@ -28,9 +28,9 @@ def reduce_rows(kernels: Kernels, walk: Walk | Stream, task: Task, operands: Ope
         return _without_values(walk, task, operands)
     if walk.grid is not None:
         if gemm.suits(walk, task, kernels.fused):
-            out = gemm.reduce_rows(walk, task, operands, kernels.rows.contiguous)
+            out = gemm.reduce_rows(walk, task, operands, kernels)
         else:
-            out = gemm.counts(walk, task, kernels.fused, kernels.rows.contiguous)
+            out = gemm.counts(walk, task, kernels)
         if out is not None:
             return [out]
     return kernels.rows.reduce_rows(walk, task, operands)

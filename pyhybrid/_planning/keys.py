@@ -10,8 +10,10 @@ from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.tables import Groups, Runs
 from pyhybrid._kernels.walk import index_dtype
 from pyhybrid._runtime import memory
+from pyhybrid._runtime.modes import tracing, under_transform
 
 _KEY_LIMIT = 2**63 - 1
+_FEWEST_FOR_A_KERNEL = 1 << 16
 
 
 def positions(count: int, device: torch.device) -> Tensor:
@@ -29,16 +31,34 @@ def encode(
     """
     if not sizes:
         return [torch.zeros(count, dtype=torch.int64, device=device) for count in counts], 1
-    keys, bound = [table[0].long() for table in tables], sizes[0]
+    keys, bound = [table[0] for table in tables], sizes[0]
     for dim in range(1, len(sizes)):
         columns, size = [table[dim] for table in tables], sizes[dim]
         if bound * size > _KEY_LIMIT:
             keys, bound = _rank(keys, bound)
         if bound * size > _KEY_LIMIT:
             columns, size = _rank(columns, size)
-        keys = [torch.add(column, key, alpha=size) for column, key in zip(columns, keys, strict=True)]
+        keys = [_combined(key, size, column) for column, key in zip(columns, keys, strict=True)]
         bound *= size
-    return keys, bound
+    return [key.long() for key in keys], bound
+
+
+def _combined(keys: Tensor, size: int, column: Tensor) -> Tensor:
+    """Return `keys * size + column`. torch would first copy the int32 of a compact pattern to int64."""
+    if column.dtype is torch.int32 and _has_kernels(column):
+        return kernels_for(column.device).keys.combined(keys, size, column)
+    return torch.add(column, keys.long(), alpha=size)
+
+
+def _has_kernels(column: Tensor) -> bool:
+    return not (tracing() or under_transform()) and kernels_for(column.device).streams
+
+
+def _narrowly_decoded(keys: Tensor, rounded: list[int]) -> Tensor:
+    """Decode positions in a shape of powers of two, as int32 if that holds them."""
+    if _has_kernels(keys) and keys.shape[0] >= _FEWEST_FOR_A_KERNEL and max(rounded, default=0) < 2**31:
+        return kernels_for(keys.device).keys.split(keys, rounded)
+    return decode(keys, rounded)
 
 
 def is_compact(bound: int, count: int) -> bool:
@@ -52,7 +72,7 @@ def compact(keys: list[Tensor], bound: int) -> tuple[list[Tensor], int]:
 
 
 def _rank(keys: list[Tensor], bound: int) -> tuple[list[Tensor], int]:
-    joined = torch.cat(keys)
+    joined = torch.cat(keys).long()
     runs = kernels_for(joined.device).keys.sort_runs(joined, bound)
     ranks = torch.empty_like(joined).scatter_(0, runs.groups.first.long(), runs.owners.long())
     return list(ranks.split([len(key) for key in keys])), len(runs.distinct)
@@ -74,12 +94,12 @@ def decode(keys: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def distinct(columns: Sequence[Tensor], sizes: Sequence[int], count: int, device: torch.device) -> tuple[Tensor, Runs]:
-    """Return the distinct coordinates among `count` entries, sorted, and the runs of entries that have them."""
+    """Return the distinct coordinates among `count` entries, sorted and in any index dtype, and their runs."""
     rounded = _rounded(sizes)
     (keys,), bound = encode([columns], rounded or sizes, [count], device)
     runs = kernels_for(device).keys.sort_runs(keys, bound)
     if rounded is not None:
-        return decode(runs.distinct, rounded), runs
+        return _narrowly_decoded(runs.distinct, rounded), runs
     leaders = runs.groups.first[runs.groups.pointers[:-1]]
     return torch.stack([column[leaders] for column in columns]).long(), runs
 
@@ -90,7 +110,7 @@ def union(first: Tensor, second: Tensor, sizes: Sequence[int]) -> tuple[Tensor, 
     both, _ = encode([first.unbind(), second.unbind()], rounded or sizes, counts, first.device)
     keys, places = kernels_for(first.device).keys.merge(*both)
     if rounded:
-        return decode(keys, rounded), places
+        return _narrowly_decoded(keys, rounded), places
     coordinates = memory.empty((len(sizes), len(keys)), torch.int64, first.device)
     for own, groups in zip((first, second), places, strict=True):
         coordinates[:, groups.first] = own.long()

@@ -56,7 +56,8 @@ class Footprint:
 
 
 def _attributes(thing: object) -> list[object]:
-    names = _names(type(thing))
+    kind: type = type(thing)
+    names = _names(kind)
     if names is None:
         return []
     found = [getattr(thing, name, None) for name in names]

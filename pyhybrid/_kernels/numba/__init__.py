@@ -1,7 +1,7 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
 from pyhybrid._kernels.numba import matrices
-from pyhybrid._kernels.numba.coordinates import compress, equal, narrowed, owners, survey
+from pyhybrid._kernels.numba.coordinates import combined, compress, equal, narrowed, owners, split, survey
 from pyhybrid._kernels.numba.picking import between, ranges, spans, take, within
 from pyhybrid._kernels.numba.reaching import path_counts, reached
 from pyhybrid._kernels.numba.rows import reduce_rows
@@ -12,6 +12,7 @@ from pyhybrid._kernels.numba.triangles import triangles
 
 __all__ = [
     "between",
+    "combined",
     "compress",
     "contiguous",
     "equal",
@@ -29,6 +30,7 @@ __all__ = [
     "reduce_stream",
     "sort_runs",
     "spans",
+    "split",
     "survey",
     "take",
     "triangles",

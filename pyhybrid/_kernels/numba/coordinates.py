@@ -1,5 +1,6 @@
 """Checks, copies, compares and compresses coordinates on the CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -97,6 +98,36 @@ def equal(first: Tensor, second: Tensor) -> bool:
     differences = empty(parts)
     _compare(parts, fused.flat(first), second, differences)
     return not any(differences.tolist())
+
+
+@Kernel
+def _combine(part: int, parts: int, keys: Any, size: int, column: Any, out: Any) -> None:
+    start, stop = share(length(out), part, parts)
+    for entry in range(start, stop):
+        out[entry] = keys[entry] * size + column[entry]
+
+
+def combined(keys: Tensor, size: int, column: Tensor) -> Tensor:
+    """Return `keys * size + column` as int64, in one pass whatever their dtypes."""
+    out = empty(keys.shape[0])
+    _combine(parts_for(keys.shape[0] // 2), keys.contiguous(), size, column.contiguous(), out)
+    return out
+
+
+@Kernel
+def _split(part: int, parts: int, keys: Any, shift: int, mask: int, out: Any) -> None:
+    start, stop = share(length(out), part, parts)
+    for entry in range(start, stop):
+        out[entry] = keys[entry] >> shift & mask
+
+
+def split(keys: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Return the int32 coordinates of positions in a flattened shape whose sizes are powers of two."""
+    out, shift = empty((len(sizes), keys.shape[0]), torch.int32), 0
+    for size, column in zip(sizes[::-1], out.unbind()[::-1], strict=True):
+        _split(parts_for(keys.shape[0] // 2), keys.contiguous(), shift, size - 1, column)
+        shift += size.bit_length() - 1
+    return out
 
 
 @Kernel

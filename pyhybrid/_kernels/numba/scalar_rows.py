@@ -18,8 +18,6 @@ from pyhybrid._kernels.walk import Axis, Walk
 
 #: Each lane has a sum of its own, so pieces of terms can be longer without losing more digits.
 LONG_PIECE = 8 * PIECE
-# Up to this many terms in any row, a step for each beats a masked step and a sum over its lanes for each row.
-_SHORT = 3
 
 
 class Direction(NamedTuple):
@@ -40,7 +38,8 @@ def direction_of(walk: Walk) -> Direction | None:
     """Return how to spread a walk over the lanes, if there is a way."""
     grid = walk.grid
     if grid is None:
-        return Direction(walk.longest <= _SHORT)
+        # With a few terms in most rows, a step for each beats a masked step and a sum over its lanes for each row.
+        return Direction(walk.longest <= 3 or (walk.longest <= 32 and walk.terms <= 2 * walk.rows))
 
     def is_contiguous(axis: Axis) -> bool:
         return axis.size >= 4 and not axis.group and max(axis.strides) <= 1

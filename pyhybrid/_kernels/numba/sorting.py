@@ -10,7 +10,8 @@ from pyhybrid._kernels.numba.launch import Kernel, empty, parts_for, share
 from pyhybrid._kernels.tables import Groups, Runs
 from pyhybrid._kernels.walk import index_dtype
 
-_DIGIT_BITS = 8
+# Fewer passes of the radix sort pay even where the counts outgrow the first-level cache.
+_DIGIT_BITS = 18
 
 
 @Kernel
@@ -126,7 +127,8 @@ def sort_runs(keys: Tensor, bound: int) -> Runs:
     else:
         # A radix sort. NumPy's SIMD sort is about as fast, but on AMD's Zen 4 it takes five times as long.
         keys, order = keys.contiguous(), torch.arange(count, dtype=dtype, device=keys.device)
-        width = -(-bits // -(-bits // _DIGIT_BITS))
+        passes = -(-bits // min(_DIGIT_BITS, count.bit_length()))
+        width = -(-bits // passes)
         for shift in range(0, bits, width):
             _, moved, order, _ = group(keys, 1 << width, keys, order, shift, (1 << width) - 1)
             if moved is keys:
