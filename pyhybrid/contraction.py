@@ -15,6 +15,7 @@ from pyhybrid._engine.fusion import reduce_functions
 from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._engine.ordering import plain_labels, plain_product
 from pyhybrid._engine.recording import Argument
+from pyhybrid._engine.remembering import cached_on
 from pyhybrid._engine.shortcuts import MOST_VALUES, shortcut_of
 from pyhybrid._kernels.task import Shape
 from pyhybrid._planning.equations import operand_names, parse, result_shape
@@ -166,7 +167,7 @@ def multiply(
     shortcut = fill = None
     if given is not None:
         key = (equation, *[(values.shape, values.dtype) for values in given])
-        shortcut = lookup.cached_on(
+        shortcut = cached_on(
             key, (target, *structures), lambda: shortcut_of(*_posed(equation, operands, names, target, rule), given)
         )
     if given is not None and shortcut is not None:

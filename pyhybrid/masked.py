@@ -13,7 +13,6 @@ from pyhybrid._functions import fills
 from pyhybrid._functions.methods import TensorLike
 from pyhybrid._planning.structures import Mask
 from pyhybrid._runtime import private
-from pyhybrid._runtime.cache import version_of
 from pyhybrid._runtime.modes import tracing
 from pyhybrid._tensor import display, interop
 from pyhybrid._tensor.base import CLASSES
@@ -21,7 +20,7 @@ from pyhybrid.checks import Dims, InputError
 
 
 def _version(values: Tensor) -> int | None:
-    return None if tracing() else version_of(values)
+    return None if tracing() or values.is_inference() else private.write_count(values)
 
 
 class MaskedTensor(TensorLike[Mask]):

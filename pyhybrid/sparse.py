@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate, is_integral
+from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import constructing, diagonals, shapes
 from pyhybrid._functions.methods import TensorLike
 from pyhybrid._kernels.task import Shape
@@ -39,6 +40,11 @@ def coalesced(listing: Pattern, values: Sequence[Tensor | None], reduction: str)
     labels = letters(len(listing.shape))
     pattern, plan = lookup.sparse_result(f"{labels}->{labels}", listing)
     return pattern, [None if part is None else aggregate(plan, part, reduction) for part in values]
+
+
+def _mask_of(pattern: Pattern, is_full: bool) -> Mask:
+    flags = object.__new__(SparseTensor)._like(pattern, pattern.tensor.new_ones(pattern.rows, dtype=torch.bool))
+    return Mask.around(flags._filled_with(is_full).to_dense())
 
 
 def _must_follow(values: Tensor | None, listing: Pattern) -> bool:
@@ -278,13 +284,7 @@ class SparseTensor(TensorLike[Pattern]):
         tensor([ True, False,  True])
         """
         data = self.to_dense()
-        pattern = self._structure
-
-        def build() -> Mask:
-            valid = self._like(pattern, pattern.tensor.new_ones(self.nnz, dtype=torch.bool))
-            return Mask.around(valid._filled_with(self._has_fill).to_dense())
-
-        return self._converted(lookup.remembered(pattern, ("mask", not self._has_fill), build), data)
+        return self._converted(derived(_mask_of, self._structure, self._has_fill), data)
 
     def to_dense(self) -> Tensor:
         """Return a plain tensor, with the fill value or else zeros for the absent entries.

@@ -14,6 +14,7 @@ from pyhybrid._engine.broadcast import diagonal, with_dense_dims
 from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._engine.messages import Message, applying
 from pyhybrid._engine.recording import Argument
+from pyhybrid._engine.remembering import cached_on
 from pyhybrid._kernels.task import OUT
 from pyhybrid._planning.planner import label_sizes
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
@@ -65,7 +66,7 @@ def route_of(factors: Sequence[Factor], goal: Goal) -> Route:
     given = None if isinstance(goal.target, type) else goal.target
     kind = goal.target.__name__ if isinstance(goal.target, type) else ""
     key = (goal.labels, kind, *[factor.labels for factor in factors])
-    return lookup.cached_on(key, (given, *[factor.structure for factor in factors]), lambda: _route(factors, goal))
+    return cached_on(key, (given, *[factor.structure for factor in factors]), lambda: _route(factors, goal))
 
 
 def _route(factors: Sequence[Factor], goal: Goal) -> Route:

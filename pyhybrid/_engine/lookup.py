@@ -1,34 +1,32 @@
 """Plans and structures that follow from other structures, each built once and cached on them."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from pyhybrid._engine import graphs
 from pyhybrid._engine.aggregate import counts
+from pyhybrid._engine.autograd import run
 from pyhybrid._engine.broadcast import diagonal, spread
 from pyhybrid._engine.graphs import FIRST_TERMS, TERMS, AnyPlan, DeferredPlan, Recipe
 from pyhybrid._engine.reductions import first_terms
-from pyhybrid._kernels.task import OUT, Shape
-from pyhybrid._planning import keys, planner, spellings
+from pyhybrid._engine.remembering import derived, derived_for_real
+from pyhybrid._kernels.task import OUT, Shape, counting
+from pyhybrid._planning import journal, keys, planner, spellings
 from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.plan import ListedPlan, Plan, Rows
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern, Structure
 from pyhybrid._runtime import memory, private
-from pyhybrid._runtime.cache import Cache
-from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced
+from pyhybrid._runtime.modes import deferring, tracing, untraced
 from pyhybrid.checks import InputError, same_device
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Structure)
 F = TypeVar("F", bound=Callable[..., Pattern])
 
 _DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
-_GENERATIONS = 8
-#: The plans of small plain tensors, which have no structure to die with.
-_PLAIN = Cache()
 
 
 def derivation(function: F) -> F:
@@ -68,52 +66,20 @@ def pattern_named(name: str, structures: list[Any]) -> Pattern:
     return sparse_result(name, *structures[1:])[0]
 
 
-def cached_on(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
-    """Like `remembered`, for structures of any kind."""
-    return build() if tracing() else _cached(key, structures, build)
-
-
-def _cached(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
-    """Cache on the first structure that is an object. Those of plain tensors count by value."""
-    objects: list[Structure] = []
-    parts: list[Hashable] = [key]
-    for structure in structures:
-        if isinstance(structure, Structure):
-            objects.append(structure)
-            parts.append(True)
-        else:
-            parts.append(structure)
-    if objects:
-        return objects[0].cache.get(tuple(parts), build, *objects[1:], keep=lambda value: _is_young(value, objects))
-    small = math.prod([math.prod(one.shape) for one in structures if one is not None]) <= 4096
-    return _PLAIN.get(tuple(parts), build) if small else outside_modes(build)
-
-
-def _is_young(value: Any, parents: Sequence[Structure]) -> bool:
-    """Tell whether to cache the structures in `value`. A loop such as `X = X @ A` must not keep all its steps alive."""
-    generation = 1 + max([parent.generation for parent in parents])
-    young = True
-    for part in value if isinstance(value, tuple) else (value,):
-        if isinstance(part, Structure):
-            young = generation <= _GENERATIONS
-            part.generation = generation if young else 0
-    return young
-
-
 def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tuple[Plan, Any]:
     if torch.compiler.is_dynamo_compiling():
         return untraced(_planned, equation, structures)
     spelling = spellings.standard(equation, tuple(map(type, structures)))
-    arranged = spelling.arranged(structures)
+    target = structures[OUT]
+    if target is not None:
+        memory.require(8 * math.prod(target.rows), target.device, "the result", memory.TOO_DENSE)
+    plan, pattern = derived_for_real(_plan, spelling.equation, *spelling.arranged(structures))
+    return spelling.as_given(plan), pattern
 
-    def build() -> tuple[Plan, Any]:
-        device, target = _device(structures), structures[OUT]
-        if target is not None:
-            memory.require(8 * math.prod(target.rows), device, "the result", memory.TOO_DENSE)
-        return planner.build(spelling.equation, arranged)
 
-    plan, derived = _cached(spelling.equation, arranged, build)
-    return spelling.as_given(plan), derived
+def _plan(equation: str, *structures: AnyStructure | None) -> tuple[Plan, Pattern | None]:
+    _device(structures)
+    return planner.build(equation, structures)
 
 
 def _device(structures: Sequence[AnyStructure | None]) -> torch.device:
@@ -161,8 +127,14 @@ def masked_result(equation: str, shape: Shape, *operands: AnyStructure) -> tuple
     structures = (Full(shape, plan.device), *operands)
     spelling = spellings.standard(equation, tuple(map(type, structures)))
     # A transpose shares the plan, but not the mask.
-    key = ("mask", spelling.equation, spelling.order.index(OUT) if spelling.order else OUT)
-    return _cached(key, spelling.arranged(structures), lambda: Mask.around(counts(plan) > 0)), plan
+    written = spelling.order.index(OUT) if spelling.order else OUT
+    return derived(_reached, spelling.equation, written, *spelling.arranged(structures)), plan
+
+
+def _reached(equation: str, written: int, *structures: AnyStructure) -> Mask:
+    """Return the mask of the rows that a term reaches, in one role of a standard equation."""
+    plan = _planned(equation, structures)[0]
+    return Mask.around((counts(plan) if written == OUT else run(plan, counting(written), ())[0]) > 0)
 
 
 def terms_of(plan: Any) -> Pattern:
@@ -170,56 +142,50 @@ def terms_of(plan: Any) -> Pattern:
     shape = tuple([math.prod(rows) for rows in plan.shapes])
     if isinstance(plan, DeferredPlan):
         return graphs.entries(plan.recipe.marked(TERMS), shape, count_terms(plan), canonical=False)
-    return plan.remember("terms", lambda: Pattern(plan.listed(), shape, canonical=False))
+    terms = plan.remember("terms", lambda: Pattern(plan.listed(), shape, canonical=False))
+    return journal.note(terms, terms_of, plan)
 
 
 def count_terms(plan: AnyPlan) -> int:
     """Return the number of a plan's terms, without listing them."""
     if isinstance(plan, DeferredPlan):
         return torch.ops.pyhybrid.count_terms(*plan.recipe)
-    return plan.count if plan.lists_all_terms else plan.remember("count", lambda: int(counts(plan).sum()))
+    if plan.lists_all_terms:
+        return plan.count
+    return journal.note(plan.remember("count", lambda: int(counts(plan).sum())), count_terms, plan)
 
 
 def plan_of(terms: Pattern) -> AnyPlan:
     """Return the plan whose terms are the entries of an `[out, left, right]` pattern."""
-    shapes = [(size,) for size in terms.shape]
     if deferring():
-        return DeferredPlan(Recipe.of("listed", [terms], terms.device), shapes)
-
-    def build() -> Plan:
-        pointers = terms.pointers() if terms.has_pointers else None
-        grouped: dict[int, Rows | None] = {} if pointers is None else {OUT: Rows.of(pointers)}
-        return ListedPlan(shapes, terms.narrow.unbind(), terms.rows[0], terms.device, None, grouped)
-
-    return terms.cache.get("plan", build)
+        return DeferredPlan(Recipe.of("listed", [terms], terms.device), [(size,) for size in terms.shape])
+    return derived_for_real(_plan_of, terms)
 
 
-def remembered(structure: Structure, key: Hashable, build: Callable[[], T], *partners: Structure) -> T:
-    """Return `build()`, computed once for these structures."""
-    if tracing():
-        return build()
-    return structure.cache.get(key, build, *partners, keep=lambda value: _is_young(value, (structure, *partners)))
-
-
-def built(build: Callable[[], T]) -> T:
-    """Return `build()`, whose structures may be used outside the current mode or transform."""
-    return build() if tracing() else outside_modes(build)
+def _plan_of(terms: Pattern) -> Plan:
+    pointers, shapes = terms.pointers() if terms.has_pointers else None, [(size,) for size in terms.shape]
+    grouped: dict[int, Rows | None] = {} if pointers is None else {OUT: Rows.of(pointers)}
+    return ListedPlan(shapes, terms.narrow.unbind(), terms.rows[0], terms.device, None, grouped)
 
 
 def equal(first: Structure, second: Structure) -> bool:
     """Tell whether two structures of one kind and shape are known to have the same entries."""
     if first is second or deferring():
         return first is second
-    return first.cache.get("equal", lambda: torch.equal(first.tensor, second.tensor), second)
+    return derived_for_real(_have_equal_entries, first, second)
 
 
-def recognised(derived: Structure, *operands: AnyStructure | None) -> Any:
+def _have_equal_entries(first: Structure, second: Structure) -> bool:
+    return torch.equal(first.tensor, second.tensor)
+
+
+def recognised(new: Structure, *operands: AnyStructure | None) -> Any:
     """Return the operand that has the same entries as a derived structure, so that they share plans, or else that."""
     for operand in () if tracing() else operands:
-        alike = type(operand) is type(derived) and operand.shape == derived.shape and operand.rows == derived.rows
-        if alike and equal(derived, cast(Structure, operand)):
+        alike = type(operand) is type(new) and operand.shape == new.shape and operand.rows == new.rows
+        if alike and equal(new, cast(Structure, operand)):
             return operand
-    return derived
+    return new
 
 
 def require_equal(first: Structure, second: Structure, message: str) -> None:
@@ -236,7 +202,7 @@ def union(first: Any, second: Any) -> Any:
     if equal(first, second):
         return first
     if isinstance(first, Mask):
-        return remembered(first, "union", lambda: Mask.around(first.tensor | second.tensor), second)
+        return derived(_combined, torch.logical_or, first, second)
     return pattern_from(_union, [first, second], first.shape, None)
 
 
@@ -245,53 +211,68 @@ def intersection(first: Any, second: Any) -> Any:
     if first is second:
         return first
     if isinstance(first, Mask):
-        both = remembered(first, "intersection", lambda: Mask.around(first.tensor & second.tensor), second)
-        return recognised(both, first)
+        return recognised(derived(_combined, torch.logical_and, first, second), first)
     labels = letters(len(first.shape))
     pattern = sparse_result(f"{labels},{narrowed(second.shape, first.shape)}->{labels}", first, second)[0]
     return first if not deferring() and pattern.rows == first.rows else pattern
 
 
+def _combined(operation: Callable[[Tensor, Tensor], Tensor], first: Mask, second: Mask) -> Mask:
+    return Mask.around(operation(first.tensor, second.tensor))
+
+
 @derivation
 def _union(first: Pattern, second: Pattern) -> Pattern:
-    def build() -> Pattern:
-        coordinates, places = keys.union(first.narrow, second.narrow, first.shape)
-        both, labels = Pattern.around(coordinates, first.shape), letters(len(first.shape))
-        # The merge has found all that the plans for spreading each operand's values need.
-        for own, (pointers, owners, _, longest) in zip((first, second), places, strict=True):
-            plan = ListedPlan(
-                [both.rows, own.rows], [owners, None], len(owners), own.device, None, {OUT: Rows(pointers, longest)}
-            )
-            _cached(f"{labels}->{labels}", (both, own), lambda plan=plan: (plan, None))  # type: ignore[misc]
-        return both
+    return derived(_merged, first, second)
 
-    return remembered(first, "union", build, second)
+
+def _merged(first: Pattern, second: Pattern) -> Pattern:
+    coordinates, places = keys.union(first.narrow, second.narrow, first.shape)
+    both, labels = Pattern.around(coordinates, first.shape), letters(len(first.shape))
+    # The merge has found all that the plans for spreading each operand's values need.
+    for own, (pointers, owners, _, longest) in zip((first, second), places, strict=True):
+        grouped: dict[int, Rows | None] = {OUT: Rows(pointers, longest)}
+        plan: Plan = ListedPlan([both.rows, own.rows], [owners, None], len(owners), own.device, None, grouped)
+        derived_for_real(_plan, f"{labels}->{labels}", both, own, known=cast(tuple[Plan, Pattern | None], (plan, None)))
+    return both
 
 
 def mask_diagonal(mask: Mask, labels: str, out: str) -> Mask:
     """Return the diagonal of the dims that have one label."""
-    return remembered(mask, ("diagonal", labels, out), lambda: Mask.around(diagonal(mask.tensor, labels, out)))
+    return derived(_mask_diagonal, mask, labels, out)
+
+
+def _mask_diagonal(mask: Mask, labels: str, out: str) -> Mask:
+    return Mask.around(diagonal(mask.tensor, labels, out))
 
 
 def all_valid(mask: Mask) -> Mask:
     """Return the mask of this shape that is True everywhere."""
-    return remembered(mask, "all valid", lambda: Mask.around(torch.ones_like(mask.tensor)))
+    return derived(_all_valid, mask)
+
+
+def _all_valid(mask: Mask) -> Mask:
+    return Mask.around(torch.ones_like(mask.tensor))
 
 
 def valid_entries(mask: Mask) -> Pattern:
     """Return the coordinates at which a mask is True."""
-    return remembered(mask, "entries", lambda: Pattern(mask.tensor.nonzero().T.contiguous(), mask.shape))
+    return derived(_valid_entries, mask)
+
+
+def _valid_entries(mask: Mask) -> Pattern:
+    return Pattern(mask.tensor.nonzero().T.contiguous(), mask.shape)
 
 
 def extended(structure: S, sizes: Shape) -> S:
     """Return the structure with further dims, along which every entry is present."""
+    return derived(_extended, structure, sizes)
 
-    def build() -> Any:
-        shape, entries = structure.shape + sizes, structure.tensor
-        if isinstance(structure, Mask):
-            return Mask.around(spread(entries, len(shape)).expand(shape))
-        ranges = [torch.arange(size, device=structure.device) for size in (entries.shape[1], *sizes)]
-        entry, *added = [grid.flatten() for grid in torch.meshgrid(*ranges, indexing="ij")]
-        return Pattern(torch.cat([entries[:, entry], torch.stack(added)]), shape)
 
-    return remembered(structure, ("extended", sizes), build)
+def _extended(structure: Any, sizes: Shape) -> Any:
+    shape, entries = structure.shape + sizes, structure.tensor
+    if isinstance(structure, Mask):
+        return Mask.around(spread(entries, len(shape)).expand(shape))
+    ranges = [torch.arange(size, device=structure.device) for size in (entries.shape[1], *sizes)]
+    entry, *added = [grid.flatten() for grid in torch.meshgrid(*ranges, indexing="ij")]
+    return Pattern(torch.cat([entries[:, entry], torch.stack(added)]), shape)

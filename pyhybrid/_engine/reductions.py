@@ -17,6 +17,7 @@ from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._kernels import expression, kernels_for
 from pyhybrid._kernels.expression import Kind, Node, equal, real, where
 from pyhybrid._kernels.task import OUT, Leg, Operands, Task, counting, kind_of, per_task
+from pyhybrid._planning import journal
 from pyhybrid._planning.plan import ListedPlan, Plan, plan_of_rows
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import tracing, under_transform, untraced
@@ -191,7 +192,7 @@ def first_terms(plan: Plan) -> Plan:
             lowest.append(run(plan, _lowest_row(role), lowest)[0])
         return ListedPlan(plan.shapes, [owners, *[rows.flatten()[owners] for rows in lowest]], len(owners), plan.device)
 
-    return plan.remember("first terms", build)
+    return journal.note(plan.remember("first terms", build), first_terms, plan)
 
 
 @functools.cache

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import padded
+from pyhybrid._engine.remembering import built
 from pyhybrid._functions import joining, shapes
 from pyhybrid._functions.broadcasting import hybrids_among
 from pyhybrid._planning.equations import letters
@@ -56,14 +56,14 @@ def _band(block: H, start: int, width: int) -> H:
     source = block._structure
     if isinstance(source, Mask):
         margins = (start, width - start - source.shape[1])
-        mask = lookup.built(lambda: Mask.around(F.pad(source.tensor, margins, value=True)))
+        mask = built(lambda: Mask.around(F.pad(source.tensor, margins, value=True)))
         return block._like(mask, F.pad(block._stored(), (0, 0) * block.dense_dim + margins))
 
     def shifted() -> Pattern:
         rows, columns = source.tensor
         return Pattern(torch.stack([rows, columns + start]), (source.shape[0], width))
 
-    return block._like(lookup.built(shifted), block._values)
+    return block._like(built(shifted), block._values)
 
 
 def kron(input: Hybrid | Tensor, other: Hybrid | Tensor) -> Any:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import fills, groups
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
@@ -34,34 +34,34 @@ def densify(tensor: H, count: int, value: complex | None) -> H:
 
 def has_whole_rows(mask: Mask, kept: int) -> bool:
     """Tell whether a mask is the same all along the dims after its first `kept`."""
+    return derived(_has_whole_rows, mask, kept)
 
-    def find() -> bool:
-        return bool((spread(_rows_of(mask, kept).tensor, len(mask.shape)) == mask.tensor).all())
 
-    return lookup.remembered(mask, ("whole rows", kept), find)
+def _has_whole_rows(mask: Mask, kept: int) -> bool:
+    return bool((spread(derived(_rows_of, mask, kept).tensor, len(mask.shape)) == mask.tensor).all())
 
 
 def _rows_of(mask: Mask, kept: int) -> Mask:
-    return lookup.remembered(mask, ("densified", kept), lambda: Mask.around(mask.tensor.flatten(kept).any(-1)))
+    return Mask.around(mask.tensor.flatten(kept).any(-1))
+
+
+def _leaders_of(pattern: Pattern, kept: int) -> Pattern:
+    return Pattern(pattern.tensor[:kept].index_select(1, groups.runs_of(pattern, kept).starts), pattern.shape[:kept])
 
 
 def _of_mask(tensor: Hybrid, kept: int, gaps: Tensor | None) -> tuple[Mask, Tensor]:
     source = tensor._structure
     if gaps is not None:
-        return _rows_of(source, kept), torch.where(spread(source.tensor, tensor.ndim), tensor._stored(), gaps)
+        return derived(_rows_of, source, kept), torch.where(spread(source.tensor, tensor.ndim), tensor._stored(), gaps)
     if not has_whole_rows(source, kept):
         raise InputError("the mask varies along the dims that would become dense; pass value= to fill those gaps")
-    return _rows_of(source, kept), tensor._stored()
+    return derived(_rows_of, source, kept), tensor._stored()
 
 
 def _of_pattern(tensor: Hybrid, kept: int, gaps: Tensor) -> tuple[Pattern, Tensor]:
     source = tensor._structure
     runs = groups.runs_of(source, kept)
-
-    def build() -> Pattern:
-        return Pattern(source.tensor[:kept].index_select(1, runs.starts), source.shape[:kept])
-
-    pattern = lookup.remembered(source, ("densified", kept), build)
+    pattern = derived(_leaders_of, source, kept)
     shape = pattern.rows + tuple(tensor.shape[kept:])
     memory.require(math.prod(shape) * tensor.dtype.itemsize, tensor.device, "the values", "make fewer dims dense")
     background = fills.at_entries(gaps, pattern).expand(shape)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import padded, spread
+from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import elementwise, entries, fills, indexing, shapes
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._kernels.task import Shape
@@ -39,6 +40,14 @@ def _offsets(structure: Pattern | Mask) -> Tensor:
         return structure.tensor[-1] - structure.tensor[-2]
     rows, columns = [torch.arange(size, device=structure.device) for size in structure.shape[-2:]]
     return columns - rows[:, None]
+
+
+def _compared(structure: Pattern | Mask, comparison: Callable[[Tensor, int], Tensor], offset: int) -> Tensor:
+    return comparison(_offsets(structure), offset)
+
+
+def _whole_diagonal(pattern: Pattern, offset: int) -> Pattern:
+    return Pattern(coordinates_of(pattern.shape, offset, pattern.device), pattern.shape)
 
 
 def diagonal(input: Hybrid, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
@@ -77,7 +86,7 @@ def _triangle(
     if tensor._nonzero_fill() is not None:
         return plain(fills.written_out(tensor, name), offset)
     tensor = shapes.with_structural(tensor, tensor.ndim)
-    return entries.kept_by_position(tensor, (name, offset), lambda: is_inside(_offsets(tensor._structure), offset))
+    return entries.kept_by_position(tensor, _compared, is_inside, offset)
 
 
 def _require_matrices(tensor: Hybrid, name: str) -> None:
@@ -95,7 +104,7 @@ def remove_diagonal(tensor: H, offset: int) -> H:
     """Drop the entries on a diagonal of the last two structural dims."""
     offset = checks.integer(offset, "offset")
     tensor = _matrices(tensor, "remove_diagonal")
-    return entries.kept_by_position(tensor, ("off diagonal", offset), lambda: _offsets(tensor._structure) != offset)
+    return entries.kept_by_position(tensor, _compared, torch.ne, offset)
 
 
 def set_diagonal(tensor: H, values: object, offset: int) -> H:
@@ -114,11 +123,8 @@ def set_diagonal(tensor: H, values: object, offset: int) -> H:
         stored = tensor._stored().diagonal_scatter(new.movedim(dims[0], -1), offset, *dims)
         return tensor._like(lookup.recognised(mask, source), stored)
 
-    def build() -> Pattern:
-        return Pattern(coordinates_of(source.shape, offset, source.device), source.shape)
-
     bare = tensor._unfilled()
-    added = bare._like(lookup.remembered(source, ("whole diagonal", offset), build), new.flatten(0, len(sizes) - 1))
+    added = bare._like(derived(_whole_diagonal, source, offset), new.flatten(0, len(sizes) - 1))
     if valid is not None:
         added = entries.kept(added, valid.flatten())
     both = elementwise.combined(torch.add, remove_diagonal(bare, offset), added, rule=Rule.UNION)

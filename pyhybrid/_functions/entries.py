@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import spread, trimmed
+from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._functions.reductions import reduced
@@ -48,13 +49,17 @@ def kept(tensor: H, flags: Tensor) -> H:
     return _on_subset(tensor, outside_modes(_subset, structure, flags))
 
 
-def kept_by_position(tensor: H, key: Hashable, flags: Callable[[], Tensor]) -> H:
-    """Like `kept`, for flags that depend on the coordinates alone. Calls with one `key` share their plans."""
+def kept_by_position(tensor: H, flags: Callable[..., Tensor], *arguments: Hashable) -> H:
+    """Like `kept`, for a pattern's or mask's `flags(structure, *arguments)`. Such calls share their plans."""
     structure = tensor._structure
     if isinstance(structure, Mask):
-        mask = lookup.remembered(structure, key, lambda: Mask.around(structure.tensor & flags()))
-        return tensor._like(mask, tensor._values)
-    return _on_subset(tensor, lookup.remembered(structure, key, lambda: outside_modes(_subset, structure, flags())))
+        return tensor._like(derived(_by_position, structure, flags, *arguments), tensor._values)
+    return _on_subset(tensor, outside_modes(derived, _by_position, structure, flags, *arguments))
+
+
+def _by_position(structure: Pattern | Mask, flags: Callable[..., Tensor], *arguments: Hashable) -> Any:
+    found = flags(structure, *arguments)
+    return Mask.around(structure.tensor & found) if isinstance(structure, Mask) else _subset(structure, found)
 
 
 def presence(tensor: H) -> H:

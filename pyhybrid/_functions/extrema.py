@@ -10,6 +10,7 @@ from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import reduce_message
 from pyhybrid._engine.broadcast import spread
 from pyhybrid._engine.messages import applying
+from pyhybrid._engine.remembering import cached_on
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
@@ -55,7 +56,7 @@ def with_positions(tensor: Hybrid, reduction: str, dim: int, keepdim: bool) -> t
     else:
         owner = structure
         named = labels
-        ranks = lookup.remembered(structure, ("ranks", dim), lambda: size - structure.tensor[dim])
+        ranks = cached_on(("ranks", dim), [structure], lambda: size - structure.tensor[dim])
     groups = Full(tuple(best.shape[: len(labels)]), tensor.device)
     plan = lookup.plan_onto(f"{labels},{named}->{narrowed(groups.shape, structure.shape)}", groups, structure, owner)
     highest_rank = applying("rank_if_attained", (1, 2, OUT), torch.int64)

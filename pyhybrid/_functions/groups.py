@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import shapes
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes
@@ -40,14 +40,14 @@ class Runs(NamedTuple):
 
 def runs_of(pattern: Pattern, count: int) -> Runs:
     """Return the runs over the first `count` coordinates."""
+    return outside_modes(derived, _runs, pattern, count)
 
-    def build() -> Runs:
-        leading = pattern.tensor[:count]
-        is_first = torch.ones(pattern.rows, dtype=torch.bool, device=pattern.device)
-        is_first[1:] = (leading[:, 1:] != leading[:, :-1]).any(0)
-        return Runs(is_first.nonzero()[:, 0], is_first.cumsum(0) - 1)
 
-    return lookup.remembered(pattern, ("runs", count), lambda: outside_modes(build))
+def _runs(pattern: Pattern, count: int) -> Runs:
+    leading = pattern.tensor[:count]
+    is_first = torch.ones(pattern.rows, dtype=torch.bool, device=pattern.device)
+    is_first[1:] = (leading[:, 1:] != leading[:, :-1]).any(0)
+    return Runs(is_first.nonzero()[:, 0], is_first.cumsum(0) - 1)
 
 
 class _Buckets(NamedTuple):
@@ -88,7 +88,7 @@ def apply(tensor: Hybrid, function: PaddedFunction) -> Tensor:
     if not structure.rows[0]:
         return function(values, spread(values.new_empty(0, dtype=torch.bool), values.ndim), 0)
 
-    buckets = lookup.remembered(structure, "buckets", lambda: outside_modes(_bucketed, structure))
+    buckets = outside_modes(derived, _bucketed, structure)
     padded = values.index_select(0, buckets.entries).split([valid.numel() for valid in buckets.valid])
     results = [
         function(rows.unflatten(0, valid.shape), spread(valid, values.ndim + 1), 1).flatten(0, 1)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import trimmed
+from pyhybrid._engine.remembering import built
 from pyhybrid._functions import shapes
 from pyhybrid._planning import selection
 from pyhybrid._planning.structures import Mask, Pattern
@@ -150,7 +150,7 @@ def _sliced(tensor: H, items: list[int | slice]) -> H:
 def _sliced_mask(mask: Mask, items: list[int | slice]) -> Mask:
     if tracing():  # a closure over a slice would fix its dynamic bounds
         return Mask.around(_indexed(mask.tensor, items))
-    return lookup.built(lambda: Mask.around(mask.tensor[tuple(items)]))
+    return built(lambda: Mask.around(mask.tensor[tuple(items)]))
 
 
 def _indexed(array: Tensor, items: Sequence[int | slice]) -> Tensor:
@@ -195,7 +195,7 @@ def _taken(tensor: H, tensors: dict[int, Tensor]) -> H:
     if dims[0] >= len(source.shape):
         values = tensor._stored()[(_ALL,) * len(source.rows) + tuple(items[len(source.shape) :])]
     elif isinstance(source, Mask):
-        structure = lookup.built(lambda: Mask.around(source.tensor[tuple(items)]))
+        structure = built(lambda: Mask.around(source.tensor[tuple(items)]))
         values = tensor._stored()[tuple(items)]
     else:
         place = dims[0] if adjacent else 0
@@ -229,7 +229,7 @@ def unbind(input: H, dim: int = 0) -> tuple[H, ...]:
         structures: Any = [source] * len(parts)
     elif isinstance(source, Mask):
         parts = input._stored().unbind(position)
-        structures = lookup.built(lambda: [Mask.around(mask) for mask in source.tensor.unbind(position)])
+        structures = built(lambda: [Mask.around(mask) for mask in source.tensor.unbind(position)])
     elif position:
         return unbind(shapes.movedim(input, position, 0))
     else:

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import common_shape, padded, spread, trimmed
+from pyhybrid._engine.remembering import built, cached_on
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._kernels.task import Shape
@@ -143,7 +144,7 @@ def _along_masked_dim(parts: list[H], dim: int, new: bool) -> _Contents:
     def join(tensors: list[Tensor]) -> Tensor:
         return torch.stack(tensors, dim) if new else torch.cat(tensors, dim)
 
-    mask = lookup.built(lambda: Mask.around(join([part._structure.tensor for part in parts])))
+    mask = built(lambda: Mask.around(join([part._structure.tensor for part in parts])))
     return mask, join([part._stored() for part in parts])
 
 
@@ -151,9 +152,9 @@ def _along_sparse_dim(parts: list[H], dim: int, new: bool) -> _Contents:
     sources = [part._structure for part in parts]
     if all(source is sources[0] for source in sources):
         key = ("joined", len(parts), dim, new)
-        pattern, order = lookup.remembered(sources[0], key, lambda: _entries(sources, dim, new))
+        pattern, order = cached_on(key, sources[:1], lambda: _entries(sources, dim, new))
     else:
-        pattern, order = lookup.built(lambda: _entries(sources, dim, new))
+        pattern, order = built(lambda: _entries(sources, dim, new))
     if all(part._values is None for part in parts):
         return pattern, None
     values = torch.cat([part._stored() for part in parts])

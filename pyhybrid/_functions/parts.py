@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
+from pyhybrid._engine.remembering import built, derived
 from pyhybrid._functions import indexing, shapes
 from pyhybrid._planning import keys
 from pyhybrid._planning.structures import Mask, Pattern
@@ -50,7 +50,7 @@ def split(tensor: H, split_size: int | Sequence[int], dim: int = 0) -> tuple[H, 
         structures = [source] * len(sizes)
         values = tensor._stored().split(sizes, dim - tensor.ndim)
     elif isinstance(source, Mask):
-        structures = lookup.built(lambda: [Mask.around(mask) for mask in source.tensor.split(sizes, dim)])
+        structures = built(lambda: [Mask.around(mask) for mask in source.tensor.split(sizes, dim)])
         values = tensor._stored().split(sizes, dim)
     else:
         structures, order = outside_modes(_split_pattern, source, sizes, dim)
@@ -122,13 +122,16 @@ def flip(input: H, dims: int | Sequence[int]) -> H:
     structure = source
     values = input._stored().flip(dense) if dense else input._values
     if structural and isinstance(source, Mask):
-        structure = lookup.remembered(source, ("flip", structural), lambda: Mask.around(source.tensor.flip(structural)))
+        structure = derived(_flipped_mask, source, structural)
         values = input._stored().flip(chosen)
     elif structural:
-        key = ("flip", structural)
-        structure, order = lookup.remembered(source, key, lambda: outside_modes(_flipped, source, structural))
+        structure, order = outside_modes(derived, _flipped, source, structural)
         values = None if values is None else take_rows(values, order)
     return input._moved(structure, values, lambda array: array.flip(chosen))
+
+
+def _flipped_mask(mask: Mask, dims: tuple[int, ...]) -> Mask:
+    return Mask.around(mask.tensor.flip(dims))
 
 
 def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> tuple[Pattern, Tensor]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.remembering import built
 from pyhybrid._functions import entries, extrema, fills, groups, shapes, sorting
 from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
@@ -87,7 +87,7 @@ class _Ranking:
         if self.tensor._is_masked:
             shape = array.shape[: added + self.last + 1]
             source = self.tensor._structure
-            mask = lookup.built(lambda: Mask.around(source.tensor.any(-1, keepdim=True).expand(shape)))
+            mask = built(lambda: Mask.around(source.tensor.any(-1, keepdim=True).expand(shape)))
             labels = letters(len(shape))
             result = self.tensor._result(mask, array)._following(self.tensor, labels[added:], labels[:-1])
         if keepdim:

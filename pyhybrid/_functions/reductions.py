@@ -13,6 +13,7 @@ from pyhybrid._engine.aggregate import aggregate, counts, is_integral, with_empt
 from pyhybrid._engine.autograd import wants_gradient
 from pyhybrid._engine.broadcast import spread, trimmed
 from pyhybrid._engine.graphs import AnyPlan
+from pyhybrid._engine.remembering import cached_on
 from pyhybrid._functions import elementwise, fills, indexing, shapes
 from pyhybrid._kernels.task import accumulator
 from pyhybrid._planning.equations import letters
@@ -72,7 +73,7 @@ def _of_entries(
     else:
         values = tensor._values
     key = (count, dims, keepdim, sparse)
-    target, plan, labels, out = lookup.remembered(structure, key, lambda: _route(structure, values, *key))
+    target, plan, labels, out = cached_on(key, [structure], lambda: _route(structure, values, *key))
     reductions = aggregate(plan, values, reduction, True)
     if over_dense_dims:
         reductions = reductions.to(_dtype(tensor.dtype, reduction))

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate
+from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import fills
 from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import keys
@@ -49,12 +50,16 @@ def permute(input: H, dims: Sequence[int]) -> H:
     structure: Any = source
     stored = tensor._values
     if out != labels and isinstance(source, Mask):
-        structure = lookup.remembered(source, out, lambda: Mask.around(source.tensor.permute(second[:count])))
+        structure = derived(_permuted_mask, source, tuple(second[:count]))
         stored = tensor._stored().permute(second)
     elif out != labels:
         structure, plan = lookup.sparse_result(f"{labels}->{out}", source)
         stored = None if stored is None else aggregate(plan, stored)
     return tensor._moved(structure, stored, lambda array: array.permute(second))
+
+
+def _permuted_mask(mask: Mask, dims: tuple[int, ...]) -> Mask:
+    return Mask.around(mask.tensor.permute(dims))
 
 
 def transpose(input: H, dim0: int, dim1: int) -> H:
@@ -108,7 +113,7 @@ def reshaped(tensor: H, shape: Shape, count: int) -> H:
     old = tuple(tensor.shape)
     structure = source
     if source.shape != shape[:count]:
-        structure = lookup.remembered(source, ("reshaped", shape[:count]), lambda: _regrouped(source, shape[:count]))
+        structure = derived(_regrouped, source, torch.Size(shape[:count]))
     plain = tensor._values is None and len(shape) == count
     values = None if plain else tensor._stored().reshape(structure.rows + shape[count:])
 
@@ -144,7 +149,8 @@ def _groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     return groups
 
 
-def _regrouped(structure: Any, shape: Shape) -> Any:
+def _regrouped(structure: Any, sizes: torch.Size) -> Any:
+    shape = tuple(sizes)
     if isinstance(structure, Mask):
         return Mask.around(structure.tensor.view(shape))
     coordinates = structure.tensor

@@ -10,6 +10,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.remembering import cached_on, derived
 from pyhybrid._functions import entries, fills, groups, shapes
 from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._planning import keys
@@ -109,7 +110,7 @@ def _leading(tensor: H, dim: int, count: int, descending: bool) -> tuple[H, H]:
     last = tensor._structural_dim - 1
     values, indices = sorted_groups(moved, descending)
     source = moved._structure
-    structure, rows = lookup.remembered(source, ("packed", count), lambda: outside_modes(_packed, source, count))
+    structure, rows = outside_modes(derived, _packed, source, count)
     labels = letters(last + 1)
 
     def arranged(array: Tensor) -> H:
@@ -147,5 +148,5 @@ def _with_candidates(tensor: H, dim: int, k: int) -> H:
         positions = torch.arange(len(owners), device=source.device) - (widths.cumsum(0) - widths)[owners]
         return Pattern(torch.cat([keys.decode(owners, others), positions[None]]), source.shape)
 
-    pattern = lookup.union(source, lookup.remembered(source, ("candidates", k), lambda: outside_modes(build)))
+    pattern = lookup.union(source, cached_on(("candidates", k), [source], lambda: outside_modes(build)))
     return shapes.movedim(moved._like(pattern, values_on(moved, pattern))._unfilled(), len(others), dim)

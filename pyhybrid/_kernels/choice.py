@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
@@ -139,15 +140,25 @@ def plain_torch() -> Kernels:
 
 
 def _best(names: list[str], device: torch.device) -> Kernels:
-    for name in names:
-        backend = BACKENDS[name]
-        if backend.devices is None or device.type in backend.devices:
-            try:
-                _import(backend.package)
-            except (ImportError, OSError):
-                continue
-            return _loaded(name)
-    raise AssertionError("plain torch serves every device")
+    return _loaded(next(name for name in names if _serves(name, device.type)))
+
+
+@functools.cache
+def _serves(name: str, device_type: str) -> bool:
+    """Tell whether a back end can run on a kind of device. One that is installed for it and cannot says so, once."""
+    backend = BACKENDS[name]
+    if backend.devices is not None and device_type not in backend.devices:
+        return False
+    try:
+        _import(backend.package)
+    except (ImportError, OSError):
+        return False
+    rows = _loaded(name).rows
+    reason = rows.obstacle(device_type) if hasattr(rows, "obstacle") else None
+    if reason is not None:
+        message = f"pyhybrid cannot use its {name!r} kernels on {device_type}, and takes slower ones: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return reason is None
 
 
 def _loaded(name: str) -> Kernels:

@@ -1,25 +1,21 @@
 """What the fused kernels of all devices do around their loop.
 
-Long rows are cut into pieces of a fixed length. The pieces of a hub spread over all threads, and
-adding their partial results keeps float32 from drifting. Since the cuts depend on the plan alone,
-so do the bits of the result.
+They cut long rows into pieces. The pieces of a hub spread over all threads, and adding their partial results keeps
+float32 from drifting. Since the cuts depend on the plan alone, so do the bits of the result.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pyhybrid._kernels.task import NUMBER, OUT, SHARED, Operands, Task, counting, per_task, read
-from pyhybrid._kernels.torch.index import pointers_of
-from pyhybrid._kernels.walk import Form, Walk, index_dtype
+from pyhybrid._kernels.task import NUMBER, OUT, SHARED, Leg, Operands, Task, per_task, read
+from pyhybrid._kernels.walk import Form, Walk
 from pyhybrid._runtime import memory
 
-#: Runs a task's kernel on `(operands, results)`. It passes over long rows or, given pieces, computes those alone.
-Launch = Callable[[Walk, Task, Sequence[Tensor | float], Sequence[Tensor], Tensor | None], None]
+#: Runs a task's kernels on `(operands, results)`.
+Run = Callable[[Walk, Task, Sequence[Tensor | float], Sequence[Tensor]], None]
 _MERGES: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
@@ -39,11 +35,9 @@ def flat(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Driver:
-    """Allocates, converts and merges for one back end's kernel."""
+    """Allocates and converts for one back end's kernel."""
 
-    launch: Launch
-    #: The most terms that are reduced in one go.
-    piece: int
+    run: Run
     #: Returns the task with the dtypes that the kernel reads and writes.
     native: Callable[[Task], Task]
 
@@ -59,34 +53,10 @@ class Driver:
             given.append(values)  # type: ignore[arg-type]
         rows = walk.shapes[task.role]
         results = [memory.empty(rows + leg.shape, leg.dtype, walk.device) for leg in native.results]
-        self.launch(walk, native, given, results, None)
-        if walk.most_candidates > self.piece:
-            self._long_rows(walk, native, given, results)
+        self.run(walk, native, given, results)
         if native is task:
             return results
         return [out.to(leg.dtype) for out, leg in zip(results, task.results, strict=True)]
-
-    def _long_rows(self, walk: Walk, task: Task, operands: list[Tensor | float], results: list[Tensor]) -> None:
-        cut = walk.remember(("cut", self.piece), lambda: _cut(walk, self.piece))
-        if not len(cut.rows):
-            return
-        partial_task, merges = _in_pieces(task)
-        shapes = [((len(cut.pieces), task.width(leg)), leg.dtype) for leg in partial_task.results]
-        partials = [memory.empty(shape, dtype, walk.device) for shape, dtype in shapes]
-        self.launch(walk, partial_task, operands, partials, cut.pieces)
-        for out, partial, merge in zip(results, partials, merges, strict=True):
-            (merged,) = self.reduce_rows(cut.merge, merge, [partial])
-            if task.reduction in ("max", "min") and walk.grid is not None:
-                merged.masked_fill_(self._emptied(walk, cut)[:, None], 0)
-            out.view(walk.rows, -1).index_put_((cut.rows,), merged)
-
-    def _emptied(self, walk: Walk, cut: "_Cut") -> Tensor:
-        """Tell which long rows the masks leave without any term."""
-
-        def build() -> Tensor:
-            return self.reduce_rows(walk, counting(walk.role), [])[0].view(-1)[cut.rows] == 0
-
-        return walk.remember(("emptied", self.piece), build)
 
 
 def with_dtypes(task: Task, is_native: Callable[[torch.dtype], bool]) -> Task:
@@ -130,45 +100,23 @@ def _moved(task: Task, number: int, role: int) -> Task:
 
 
 @per_task
-def _in_pieces(task: Task) -> tuple[Task, list[Task]]:
-    """Return the task that writes unrounded partial results, and for each the task that merges them."""
-    partials = tuple(leg._replace(dtype=task.accumulator(n)) for n, leg in enumerate(task.results))
-    merges = []
-    for result, partial in zip(task.results, partials, strict=True):
-        width = task.width(result)
-        source = partial._replace(role=1, shape=(width,), per_head=False, axis=1, components=1, planar=False)
-        target = source._replace(role=OUT, dtype=result.dtype)
-        merges.append(Task(task.reduction, (read(0, source),), (source,), (target,), task.dtype, 1, (1, width)))
-    return dataclasses.replace(task, results=partials), merges
+def in_pieces(task: Task) -> Task:
+    """Return the task that writes unrounded partial results."""
+    partials = tuple(leg._replace(dtype=task.accumulator(number)) for number, leg in enumerate(task.results))
+    return dataclasses.replace(task, results=partials)
 
 
-class _Cut(NamedTuple):
-    rows: Tensor
-    #: For each piece, its row and the position in that row of its first candidate term.
-    pieces: Tensor
-    #: Reduces the pieces to one result for each long row.
-    merge: Walk
-
-
-def _cut(walk: Walk, piece: int) -> _Cut:
-    lengths = walk.starts().diff().long()
-    if walk.grid is not None:
-        outer = walk.grid.outer
-        lengths = lengths.as_strided([axis.size for axis in outer], [axis.group for axis in outer])
-        lengths = lengths.flatten() * walk.grid.span
-        mask = None if walk.role == SHARED else walk.grid.masks[walk.role]
-        if mask is not None:
-            lengths = lengths * mask
-    rows = (lengths > piece).nonzero()[:, 0]
-    counts = (lengths[rows] + piece - 1) // piece
-    pointers, owners = pointers_of(counts), torch.repeat_interleave(counts)
-    total = len(owners)
-    pieces = torch.stack([rows[owners], (torch.arange(total, device=walk.device) - pointers[owners]) * piece], 1)
-    shapes = ((len(rows),), (total,), ())
-    longest = math.ceil(walk.most_candidates / piece)
-    return _Cut(
-        rows, pieces, Walk(OUT, shapes, walk.device, total, pointers.to(index_dtype(total)), (None,) * 2, longest)
-    )
+@per_task
+def merging(task: Task, numbers: tuple[int, ...]) -> Task:
+    """Return the task that reduces some of those partial results, each as a flat row."""
+    sources, targets = [], []
+    for axis, number in enumerate(numbers, 1):
+        result = task.results[number]
+        sources.append(Leg(1, task.accumulator(number), (task.width(result),), axis=axis))
+        targets.append(sources[-1]._replace(role=OUT, dtype=result.dtype))
+    roots = tuple(read(number, leg) for number, leg in enumerate(sources))
+    widths = [leg.shape[0] for leg in sources]
+    return Task(task.reduction, roots, tuple(sources), tuple(targets), task.dtype, 1, (1, *widths))
 
 
 def merged(copies: Tensor, reduction: str) -> Tensor:
@@ -182,13 +130,3 @@ def merged(copies: Tensor, reduction: str) -> Tensor:
 def roles_to_find(form: Form, role: int, roles: tuple[int, ...]) -> tuple[int, ...]:
     """Return the roles whose rows a loop must find: those that a task reads, and those with masks."""
     return tuple(sorted({*roles, *form.masked} - {role}))
-
-
-def grid_numbers(walk: Walk, roles: Sequence[int]) -> list[int]:
-    """Return a grid's span, and for each axis its size and its strides in the groups and in `roles`."""
-    if walk.grid is None:
-        return []
-    numbers = [walk.grid.span]
-    for axis in walk.grid.outer + walk.grid.inner:
-        numbers += [axis.size, axis.group, *[axis.strides[role] for role in roles]]
-    return numbers

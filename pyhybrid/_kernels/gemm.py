@@ -1,5 +1,6 @@
 """Hands large, well-filled products of masked or plain operands to a batched matrix product."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -37,16 +38,16 @@ def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
         return False
     if not by_fused_rows:
         return True
-    fills = _fills(walk, grid)
-    if walk.device.type != "cpu" and fills[first] * fills[second] < 1:
-        return False  # Checking that zeros can stand in for the padding would wait for the device.
     rows = math.prod(axis.size for axis in grid.outer if not axis.strides[second])
     columns = math.prod(axis.size for axis in grid.outer if not axis.strides[first])
     channels = max(task.width(leg) for leg in (*legs, *task.results))
     # Nanoseconds for one candidate term, all channels together. Moving channels to the front is paid by the element.
-    moves = (1 / rows + 1 / columns + 1 / grid.span) * (1.0 if channels > 1 else 0.3)
-    by_gemm = channels * (0.008 + moves) + 50_000 / (walk.rows * grid.span)
-    by_rows = 0.3 + math.sqrt(math.prod(fills)) * (0.2 + channels * 0.03)
+    moves, candidates = (1 / rows + 1 / columns + 1 / grid.span) * (1.0 if channels > 1 else 0.3), walk.rows * grid.span
+    if walk.device.type != "cpu":
+        # From an H100's data sheet: its arithmetic, its memory, ten launches, and two loads a term from its cache.
+        return channels * (4e-5 + 8e-3 * moves) + 50_000 / candidates < max(channels, 4) * 1e-3
+    by_gemm = channels * (0.008 + moves) + 50_000 / candidates
+    by_rows = 0.3 + math.sqrt(math.prod(_fills(walk, grid))) * (0.2 + channels * 0.03)
     return by_gemm < by_rows
 
 
@@ -75,23 +76,42 @@ def _fills(walk: Walk, grid: Grid) -> list[float]:
     )
 
 
+def _padding(walk: Walk, grid: Grid, role: int) -> Tensor | None:
+    """Return a role's mask, unless it is known to be True everywhere. Asking a GPU would wait for it."""
+    return None if walk.device.type == "cpu" and _fills(walk, grid)[role] == 1 else grid.masks[role]
+
+
 def reduce_rows(walk: Walk, task: Task, operands: Operands, kernels: Kernels) -> Tensor | None:
-    """Return the sum of products, or None if zeros cannot stand in for the padding."""
+    """Return the sum of products, or None if it is left to the row kernel."""
     grid, (result,) = walk.grid, task.results
     assert grid is not None and task.factors is not None  # noqa: PT018
     if task.accumulator(0) is torch.int64:
         return None
-    fills, rows, is_padded = _fills(walk, grid), [], False
-    for number in task.factors:
-        leg, values = task.operands[number], operands[number]
+    legs, rows, is_padded = [task.operands[number] for number in task.factors], [], False
+    # A GPU multiplies half precision many times as fast, and adds in float32 too.
+    is_native = walk.device.type != "cpu" and all(leg.dtype is result.dtype for leg in legs)
+    for number, leg in zip(task.factors, legs, strict=True):
+        values, mask = operands[number], _padding(walk, grid, leg.role)
         assert isinstance(values, Tensor)
-        values, mask = values.to(task.dtype).reshape(-1, task.width(leg)), grid.masks[leg.role]
-        if mask is not None and fills[leg.role] < 1:
+        values = (values if is_native else values.to(task.dtype)).reshape(-1, task.width(leg))
+        if mask is not None:
             values, is_padded = _zeroed(values, mask, kernels), True
         rows.append(values)
     out = _multiplied(walk, task, rows, kernels, result.dtype)
+    if not is_padded:
+        return out
     # A zero that stands for padding turns an infinity into NaN.
-    return None if is_padded and not out.sum(dtype=task.dtype).isfinite() else out
+    is_sound = out.sum(dtype=task.dtype).isfinite()
+    if out.is_cpu or not kernels.fused or task.dtype.is_complex:
+        return out if is_sound else None
+    return torch.where(is_sound, out, kernels.rows.reduce_rows(_unless(is_sound, walk, grid), task, operands)[0])
+
+
+def _unless(flag: Tensor, walk: Walk, grid: Grid) -> Walk:
+    """Return a walk that has no terms if a flag is True, which the host need not know."""
+    masks, own = list(grid.masks), grid.masks[walk.role]
+    masks[walk.role] = (~flag).repeat(walk.rows) if own is None else own & ~flag
+    return dataclasses.replace(walk, grid=grid._replace(masks=tuple(masks)))
 
 
 def _multiplied(walk: Walk, task: Task, rows: list[Tensor], kernels: Kernels, dtype: torch.dtype) -> Tensor:
@@ -108,8 +128,8 @@ def _multiplied(walk: Walk, task: Task, rows: list[Tensor], kernels: Kernels, dt
     kept = [*range(len(grid.outer)), *(count + n for n in range(2) if own[n] > 1)]
     with torch.autocast(walk.device.type, enabled=False):
         out = _product(*left, *right, kept)
-    out, mask = kernels.rows.contiguous(out).to(dtype), grid.masks[task.role]
-    if mask is not None and _fills(walk, grid)[task.role] < 1:
+    out, mask = kernels.rows.contiguous(out).to(dtype), _padding(walk, grid, task.role)
+    if mask is not None:
         out = _zeroed(out.view(walk.rows, -1), mask, kernels)
     return private.untracked_view(out, walk.shapes[task.role] + result.shape)
 

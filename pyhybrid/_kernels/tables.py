@@ -28,7 +28,8 @@ class Groups(NamedTuple):
     pointers: Tensor
     first: Tensor
     second: Tensor
-    longest: int
+    #: The most in one group. None if finding that out would wait for a device.
+    longest: int | None
 
 
 class Runs(NamedTuple):

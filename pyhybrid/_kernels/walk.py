@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -94,6 +94,22 @@ class Walk:
         """The most terms in one row, before the masks."""
         return self.longest if self.grid is None else self.longest * self.grid.span
 
+    @property
+    def candidates(self) -> int:
+        """The number of terms in all rows, before the masks."""
+        if self.grid is None:
+            return self.terms
+        return self.terms * self.grid.span * math.prod(axis.size for axis in self.grid.outer if not axis.group)
+
+    def candidates_by_row(self) -> Tensor:
+        """Return that number for each row."""
+        lengths = self.starts().diff().long()
+        if self.grid is None:
+            return lengths
+        outer = self.grid.outer
+        lengths = lengths.as_strided([axis.size for axis in outer], [axis.group for axis in outer])
+        return lengths.flatten() * self.grid.span
+
     @functools.cached_property
     def form(self) -> Form:
         """What a kernel must be compiled for."""
@@ -102,6 +118,10 @@ class Walk:
             return Form(pointers, tuple(columns))
         masked = tuple(role for role, mask in enumerate(self.grid.masks) if mask is not None)
         return Form(pointers, tuple(columns), masked, (len(self.grid.outer), len(self.grid.inner)), self.grid.listed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What a back end derives may hold addresses.
+        return Walk, tuple(getattr(self, field.name) for field in fields(self) if field.init)
 
     def remember(self, key: Hashable, build: Callable[[], T]) -> T:
         """Return what a back end derives from the walk, building it on first need."""

@@ -70,8 +70,8 @@ def private_copy(indices: Tensor) -> Tensor:
     return cache.plain_copy(indices)
 
 
-def holds_the_same(indices: Tensor, copy: Tensor, version: int | None) -> bool:
+def holds_the_same(indices: Tensor, copy: Tensor) -> bool:
     """Tell whether a user's indices still are what `private_copy` copied."""
     if indices.is_cpu and copy.is_cpu and copy.numel() >= FEWEST_ENTRIES and kernels_for(copy.device).streams:
         return indices.shape == copy.shape and kernels_for(copy.device).keys.equal(indices, copy)
-    return cache.unchanged(indices, copy, version)
+    return cache.unchanged(indices, copy)

@@ -71,8 +71,9 @@ def pairs(first: Table, second: Table, sizes: Sizes, cost: Cost = LISTING) -> tu
         groups = groups._replace(pointers=torch.cat([groups.pointers, groups.pointers[-1:]]))
         queries = queries.masked_fill_(queries < 0, len(runs.distinct))
     counts = groups.pointers.diff().index_select(0, queries).long()
-    require_terms(int(counts.sum()), first.device, cost)
-    owners, slots = expand(groups.pointers.index_select(0, queries), counts)
+    total = int(counts.sum())
+    require_terms(total, first.device, cost)
+    owners, slots = expand(groups.pointers.index_select(0, queries), counts, total)
     return owners, groups.first.index_select(0, slots)
 
 
@@ -157,8 +158,9 @@ def _triples_with_own_labels(
     owners, found = triples(target, operands[0], operands[1], sizes)
     merged = found.second if side else found.first
     counts = runs.groups.pointers.diff()[merged].long()
-    require_terms(int(counts.sum()), table.device, LISTING)
-    terms, slots = expand(runs.groups.pointers[merged], counts)
+    total = int(counts.sum())
+    require_terms(total, table.device, LISTING)
+    terms, slots = expand(runs.groups.pointers[merged], counts, total)
     columns = [found.first[terms], found.second[terms]]
     columns[side] = runs.groups.first[slots]
     owners = owners[terms].to(index_dtype(target.entries))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from pyhybrid._kernels.task import OUT, Shape
 from pyhybrid._kernels.walk import Walk
 from pyhybrid._planning import keys
 from pyhybrid._planning.joins import Sizes
-from pyhybrid._planning.plan import ListedPlan, Plan, Rows
+from pyhybrid._planning.plan import Derived, ListedPlan, Plan, Rows
 from pyhybrid._planning.structures import AnyStructure, Pattern
+from pyhybrid._planning.travel import Unusable
 from pyhybrid._runtime import memory
 
 # So few terms are listed in any case: a call on a list has less to set up.
@@ -45,8 +46,24 @@ class PathPlan(Plan):
         """Return every term, in the order of the result."""
         return self._as_list().listed()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.shapes, self._paths, self._derived)
+
     def _as_list(self) -> Plan:
         return self.remember("list", lambda: _plan_of(self.shapes, self._index.list_paths(self._paths), self._index))
+
+
+def _arrived(shapes: Sequence[Shape], paths: Paths, derived: Derived) -> Plan:
+    """Return a plan that has travelled. Where there are no streams, only its list is of use."""
+    kernels = kernels_for(paths.work.device)
+    if kernels.streams:
+        plan: Plan = PathPlan(shapes, paths, kernels.keys)
+    elif "list" in derived:
+        plan = derived.pop("list")
+    else:
+        raise Unusable
+    plan._derived |= derived
+    return plan
 
 
 def _plan_of(shapes: Sequence[Shape], terms: Tensor, index: ModuleType) -> Plan:

@@ -43,15 +43,23 @@ class Layout(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Where the terms of each row start, and the most that one has."""
+    """Where the terms of each row start, and the most that one has, if that is known."""
 
     pointers: Tensor | None
-    longest: int
+    longest: int | None
 
     @classmethod
     def of(cls, pointers: Tensor) -> "Rows":
         """Describe at least one row."""
         return cls(pointers, int(pointers.diff().max()))
+
+
+class Derived(dict[Hashable, Any]):
+    """What follows from a plan. Floats stay behind when it travels: they are cheap, and some devices lack float64."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        items = self.copy().items()
+        return Derived, ([item for item in items if not (isinstance(item[1], Tensor) and item[1].is_floating_point())],)
 
 
 class Plan:
@@ -60,13 +68,15 @@ class Plan:
     Whoever makes a plan has checked that they are in range: the kernels don't.
     """
 
-    __slots__ = ("_derived", "count", "device", "shapes")
+    __slots__ = ("_derived", "count", "device", "origin", "shapes")
 
     def __init__(self, shapes: Sequence[Shape], count: int, device: torch.device) -> None:
         self.shapes = tuple(shapes)
         self.count = count
         self.device = device
-        self._derived: dict[Hashable, Any] = {}
+        #: How it follows from a batch, if it does: a `journal.Origin`.
+        self.origin: Any = None
+        self._derived = Derived()
 
     def remember(self, key: str | tuple[Hashable, ...], build: Callable[[], T]) -> T:
         """Return what the layers above derive from the plan, building it on first need."""
@@ -167,18 +177,13 @@ class ListedPlan(Plan):
         owners = self._terms[role]
         if owners is None:
             return self._walk(role, Rows(None, min(self.count, 1)), self._terms)
-        groups = math.prod(self.shapes[role])
-        if self._layout is not None and groups:
-            labels = [self._layout.labels[name] for name in self._layout.axes[role]]
-            groups = 1 + sum((label.size - 1) * label.strides[role] for label in labels if label.listed)
-
         # The sort carries two columns along. Any more follow the terms' numbers.
         others = [other for other in range(len(self._terms)) if other != role]
         stored = {other: column for other in others if (column := self._terms[other]) is not None}
         carried = list(stored.values())
         if len(carried) > 2 or len(carried) < max(len(others), 1):
             carried = [*carried[: len(carried) == 1], keys.positions(self.count, self.device)]
-        found = kernels_for(self.device).keys.group(owners, groups, carried[0], carried[-1])
+        found = kernels_for(self.device).keys.group(owners, self._groups(role), carried[0], carried[-1])
         rows = Rows(found.pointers, found.longest)
         if found.first is carried[0]:
             return self._walk(role, rows, self._terms)
@@ -193,7 +198,25 @@ class ListedPlan(Plan):
 
     def _walk(self, role: int, rows: Rows, columns: tuple[Tensor | None, ...]) -> Walk:
         grid = None if self._layout is None else _grid(self._layout, role)
-        return Walk(role, (*self.shapes, ()), self.device, self.count, rows.pointers, columns, rows.longest, grid)
+        longest = self.remember("longest", self._longest)[role] if rows.longest is None else rows.longest
+        return Walk(role, (*self.shapes, ()), self.device, self.count, rows.pointers, columns, longest, grid)
+
+    def _longest(self) -> dict[int, int]:
+        """Return the most terms that name one row, for all roles at once. So a GPU is waited for only once."""
+        stored = {role: column for role, column in enumerate(self._terms) if column is not None}
+        if self.count <= 1:
+            return dict.fromkeys(stored, self.count)
+        ones = torch.ones((), dtype=index_dtype(self.count), device=self.device).expand(self.count)
+        most = [ones.new_zeros(self._groups(role)).index_add_(0, column, ones).max() for role, column in stored.items()]
+        return dict(zip(stored, torch.stack(most).tolist(), strict=True))
+
+    def _groups(self, role: int) -> int:
+        """Return a bound above a role's column."""
+        rows = math.prod(self.shapes[role])
+        if self._layout is None or not rows:
+            return rows
+        labels = [self._layout.labels[name] for name in self._layout.axes[role]]
+        return 1 + sum((label.size - 1) * label.strides[role] for label in labels if label.listed)
 
 
 _OF_ROWS = Cache()

@@ -61,7 +61,7 @@ def build(equation: str, structures: Sequence[AnyStructure | None]) -> tuple[Pla
 
     labels: dict[str, Label] = {}
     axes = list[Sequence[str]](roles)
-    columns = []
+    columns: list[Tensor | None] = []
     for role in range(len(roles)):
         if role in strides:
             for label in roles[role]:
@@ -162,8 +162,10 @@ class _Terms:
                 return table.columns[label] if found is None else table.columns[label].index_select(0, found)
         return torch.zeros(self.count, dtype=torch.int64, device=self._device)
 
-    def offsets(self, strides: dict[str, int]) -> Tensor:
-        """Return the row of a masked or plain tensor at which each term starts."""
+    def offsets(self, strides: dict[str, int]) -> Tensor | None:
+        """Return the row of a masked or plain tensor at which each term starts. The only term starts at row 0."""
+        if not self._tables:
+            return None
         total = None
         for label, stride in reversed(strides.items()):
             if not self.lists(label):

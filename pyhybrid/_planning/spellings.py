@@ -10,7 +10,7 @@ from pyhybrid._kernels.stream import Paths, Stream
 from pyhybrid._kernels.task import OUT, SHARED
 from pyhybrid._kernels.walk import Axis, Walk
 from pyhybrid._planning.equations import letters
-from pyhybrid._planning.plan import Plan
+from pyhybrid._planning.plan import Derived, Plan
 from pyhybrid._planning.planner import roles_of
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime.cache import memoized, once
@@ -69,7 +69,8 @@ class _Reordered(Plan):
         #: For each role, that in the other plan.
         self._roles = [order.index(role) for role in range(len(order))]
         super().__init__(self._picked(plan.shapes), plan.count, plan.device)
-        self._derived = plan.remember(("reordered", order), dict)
+        self._derived = plan.remember(("reordered", order), Derived)
+        self.origin = plan.origin and plan.origin.then(_Reordered, order)
 
     def _picked(self, things: Sequence[T]) -> tuple[T, ...]:
         return tuple([things[role] for role in self._roles])

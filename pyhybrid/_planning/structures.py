@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import compact, keys
 from pyhybrid._planning.compact import Compact
+from pyhybrid._planning.travel import Belongings, Traveller
 from pyhybrid._runtime import cache, private
 from pyhybrid._runtime.modes import deferring, outside_modes, tracing, untraced, unwrapped
 from pyhybrid.checks import InputError
@@ -32,7 +34,7 @@ class _ExpandedOnRead:
         return pattern.tensor
 
 
-class Structure:
+class Structure(Traveller):
     """The entries of a sparse or masked tensor, held in a tensor that nobody else can write to."""
 
     #: How many structures lie in the chain of caches that keeps this one alive.
@@ -40,6 +42,7 @@ class Structure:
     tensor: Tensor = _ExpandedOnRead()  # type: ignore[assignment]
     #: The form in which a large pattern was made, if it is that.
     compact: Compact | None = None
+    _kept: "Structure | None" = None
 
     def __init__(self, entries: Tensor | Compact, shape: Shape) -> None:
         if isinstance(entries, Compact):
@@ -49,7 +52,6 @@ class Structure:
         self.shape = shape
         #: The length of `rows`.
         self.row_dims = len(shape) if isinstance(self, Mask) else 1
-        self._cache: cache.Cache | None = None
         #: The copy that users' copies share on the CPU. Sharing `tensor` itself would move it under the kernels.
         self._spare: Tensor | None = None
         if not tracing():
@@ -71,11 +73,9 @@ class Structure:
         raise NotImplementedError
 
     @property
-    def cache(self) -> cache.Cache:
-        """Plans and structures derived from this one."""
-        if self._cache is None:
-            self._cache = cache.Cache()
-        return self._cache
+    def nbytes(self) -> int:
+        """The size of the entries."""
+        return self._held.nbytes
 
     def public_copy(self) -> Tensor:
         """Return a copy of `tensor` for users. On the CPU it costs nothing until they write to it."""
@@ -91,7 +91,7 @@ class Structure:
             copy = private.lazy_clone(self._spare)
         else:
             copy = self.tensor.clone()
-        _PUBLIC[copy] = _Provenance(weakref.ref(self), private.write_count(copy))
+        _PUBLIC[copy] = weakref.ref(self)
         return copy
 
     def new_copy(self) -> Tensor:
@@ -101,23 +101,34 @@ class Structure:
         return self.compact.expanded(torch.int64)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Any:
-        """Return the same entries on `device`."""
+        """Return the same entries on `device`. Plans follow, but not to the CPU, which rarely has a use for them."""
         if device == self.device:
             return self
         # Kernels trust a structure at once, so a copy to the host must have arrived.
         non_blocking = non_blocking and device.type != "cpu"
         if tracing():
             return type(self)(self.tensor.to(device), self.shape)
-        return self._copied(device, lambda: self.tensor.to(device, non_blocking=non_blocking))
+        with_plans = device.type not in ("cpu", "meta")
+        return self._copied(device, lambda tensor: tensor.to(device, non_blocking=non_blocking), with_plans)
 
     def pinned(self) -> Any:
-        """Return the same entries in page-locked memory."""
-        return self._copied("pinned", self.tensor.pin_memory)
+        """Return the same entries, and their plans, in page-locked memory."""
+        return self._copied("pinned", lambda tensor: tensor.pin_memory(), True)
 
-    def _copied(self, place: object, copy: Callable[[], Tensor]) -> Any:
+    def _copied(self, place: object, copy: Callable[[Tensor], Tensor], with_plans: bool) -> Any:
+        def build() -> Structure:
+            other = self._like(copy(self.tensor))
+            other.receive(self.belongings(with_plans).moved(copy, lambda part: part._copied(place, copy, True)))
+            # An operand that has yet to move keeps a plan only while this one lives.
+            other._kept = self if self.is_partner and with_plans else None
+            return other
+
         # Tensors that share a structure share its copy too, but a data set must not keep GPU memory alive.
         copies = self.cache.get("copies", weakref.WeakValueDictionary[object, Structure])
-        return copies.get(place) or copies.setdefault(place, type(self)(outside_modes(copy), self.shape))
+        return copies.get(place) or copies.setdefault(place, outside_modes(build))
+
+    def _like(self, tensor: Tensor) -> "Structure":
+        return type(self)(tensor, self.shape)
 
     def copy_for_graph(self) -> Tensor:
         """Return a copy of `tensor` for a compiled graph to own, which `restored` will recognise."""
@@ -132,9 +143,9 @@ class Structure:
         if isinstance(owner, cls) and owner.tensor is tensor and owner.shape == shape:
             return owner
         lender = _LENT.get(tensor)
-        if isinstance(lender, cls) and lender.shape == shape and cache.unchanged(tensor, lender.tensor, None):
+        if isinstance(lender, cls) and lender.shape == shape and cache.unchanged(tensor, lender.tensor):
             return lender
-        structure = cache.from_tensor(tensor, (cls, shape), lambda copy: cls.checked(copy, shape, "indices"), False)
+        structure = cache.from_tensor(tensor, (cls, shape), lambda copy: cls.checked(copy, shape, "indices"))
         if canonical and not getattr(structure, "canonical", True):
             raise InputError("the graph was traced for sorted, distinct indices, and got others")
         return structure
@@ -145,32 +156,25 @@ class Structure:
         raise NotImplementedError
 
 
-class _Provenance(NamedTuple):
-    """The structure that a public copy was made from, and the copy's count of writes at that time."""
-
-    structure: weakref.ref[Structure]
-    version: int
-
-
 #: The structure that each private tensor belongs to, by the tensor's id. Check that it has that very tensor.
 _OWNERS: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
 #: The structure behind each copy that a compiled graph owns.
 _LENT = WeakIdKeyDictionary()
-#: The provenance of each copy that a user got.
+#: A weak reference to the structure behind each copy that a user got.
 _PUBLIC = WeakIdKeyDictionary()
 
 
-def _origin(tensor: Tensor) -> Structure | None:
+def _giver(tensor: Tensor) -> Structure | None:
     """Return the structure that handed out `tensor`, if it still has the same contents."""
-    provenance = _PUBLIC.get(tensor)
-    structure = provenance and provenance.structure()
+    reference = _PUBLIC.get(tensor)
+    structure = reference and reference()
     if structure is None:
         return None
     spare = structure._spare
     if spare is not None and private.shares_lazily(tensor, spare):
         alike = tensor.shape == spare.shape and tensor.stride() == spare.stride() and tensor.dtype is spare.dtype
         return structure if alike else None
-    return structure if cache.unchanged(tensor, structure.tensor, provenance.version) else None
+    return structure if cache.unchanged(tensor, structure.tensor) else None
 
 
 class Pattern(Structure):
@@ -182,6 +186,9 @@ class Pattern(Structure):
     def __init__(self, entries: Tensor | Compact, shape: Shape, canonical: bool = True) -> None:
         super().__init__(entries, shape)
         self.canonical = canonical
+
+    def _like(self, tensor: Tensor) -> "Pattern":
+        return Pattern(tensor, self.shape, self.canonical)
 
     @classmethod
     def around(cls, stored: Tensor, shape: Shape, pointers: Tensor | None = None) -> "Pattern":
@@ -244,10 +251,10 @@ class Pattern(Structure):
             return cls.checked(indices, shape, argument)
         if tracing():
             return untraced(cls.of, indices, shape, argument)
-        origin = _origin(indices)
+        origin = _giver(indices)
         if not isinstance(origin, Pattern):
             build = functools.partial(cls.checked, shape=shape, argument=argument)
-            return cache.from_tensor(indices, (cls, shape), build, True, compact.private_copy, compact.holds_the_same)
+            return cache.from_tensor(indices, (cls, shape), build, compact.private_copy, compact.holds_the_same)
         if origin.shape == shape:
             return origin
         resized = origin.cache.get(("resized", shape), lambda: cls.checked(origin.narrow.detach(), shape, argument))
@@ -304,7 +311,7 @@ class Mask(Structure):
             return cls.around(mask.clone())
         if tracing():
             return untraced(cls.of, mask, argument)
-        origin = _origin(mask)
+        origin = _giver(mask)
         if isinstance(origin, Mask):
             return origin
         shape = tuple(mask.shape)
@@ -337,3 +344,19 @@ class Full(NamedTuple):
 
 
 AnyStructure = Pattern | Mask | Full
+
+
+def _for_another_process(structure: Structure) -> tuple[Any, ...]:
+    """Pickle a structure in a parcel. torch moves what it sends to shared memory, so that must be a copy."""
+    blank = type(structure), structure.shape, getattr(structure, "canonical", True)
+    return _from_another_process, (*blank, outside_modes(structure.new_copy), outside_modes(structure.belongings))
+
+
+def _from_another_process(kind: type, shape: Shape, canonical: bool, tensor: Tensor, belongings: Belongings) -> Any:
+    structure = Mask(tensor, shape) if kind is Mask else Pattern(tensor, shape, canonical)
+    structure.receive(belongings)
+    return structure
+
+
+ForkingPickler.register(Pattern, _for_another_process)
+ForkingPickler.register(Mask, _for_another_process)

@@ -9,8 +9,8 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -80,12 +80,14 @@ class Cache:
     A value must not refer to its partners or to the cache's owner, or only the budget would free them.
     """
 
-    __slots__ = ("__weakref__", "entries")
+    __slots__ = ("__weakref__", "entries", "parcels")
     #: Each entry is charged for itself.
     MEASURED = ()
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, _Entry] = {}
+        #: Values that came from another place, packed. The budget leaves them alone, as their turn is yet to come.
+        self.parcels: tuple[Any, ...] = ()
         _LEDGER.caches[id(self)] = self
 
     def get(
@@ -110,6 +112,13 @@ class Cache:
             return None
         entry.last_use = _LEDGER.clock
         return entry
+
+    def by_recent_use(self) -> Iterator[tuple[Hashable, list[Any], Any, int]]:
+        """Yield each entry's key, partners, value and size."""
+        for key, entry in sorted(self.entries.copy().items(), key=lambda item: -item[1].last_use):
+            partners = [partner() for partner in entry.partners]
+            if all(partner is not None for partner in partners):
+                yield cast(tuple[Hashable], key)[0], partners, entry.value, entry.footprint.nbytes
 
     def store(self, key: Hashable, partners: tuple[object, ...], value: object) -> _Entry:
         """Add an entry, or replace it."""
@@ -238,6 +247,7 @@ def clear_caches() -> None:
     """
     for cache in _LEDGER.live_caches():
         cache.entries.clear()
+        cache.parcels = ()
     _LEDGER.dismissed.clear()
 
 
@@ -245,7 +255,6 @@ class _Snapshot(NamedTuple, Generic[T]):
     """A user's tensor as it was, and what was built from it."""
 
     copy: Tensor
-    version: int | None
     value: T
 
 
@@ -257,27 +266,24 @@ def plain_copy(source: Tensor) -> Tensor:
     return source.clone(memory_format=torch.contiguous_format)
 
 
-def version_of(tensor: Tensor) -> int | None:
-    """Return the count of in-place writes, which tensors made under `inference_mode` don't keep."""
-    return None if tensor.is_inference() else private.write_count(tensor)
-
-
-def unchanged(source: Tensor, copy: Tensor, version: int | None) -> bool:
+def unchanged(source: Tensor, copy: Tensor) -> bool:
     """Tell whether `source` still holds what `copy` does.
 
-    On the CPU the contents are compared, since writes through NumPy or `.data` leave no other trace.
-    Elsewhere that would stall the device, so the version counter decides where there is one.
+    The contents are compared, though that waits for a GPU: writes through NumPy, `.data` or a collective leave no
+    other trace.
     """
     if source.shape != copy.shape or source.dtype is not copy.dtype or source.device != copy.device:
         return False
-    if source.is_cpu or version is None:
-        return outside_modes(_equal, source, copy)
-    return private.write_count(source) == version
+    return source.is_meta or outside_modes(_equal, source, copy)
 
 
 def _equal(source: Tensor, copy: Tensor) -> bool:
     if source.is_cpu and source.numel() > 2048:
         return bool((source.numpy() == copy.numpy()).all())  # vectorised, unlike torch.equal
+    if source.is_cuda and torch.cuda.is_current_stream_capturing():
+        # Nothing can wait here, and a replay would go on with the old plans, so each replay checks.
+        private.assert_async((source == copy).all(), "indices or a mask were changed after a CUDA graph's warm-up")
+        return True
     return torch.equal(source, copy)
 
 
@@ -285,28 +291,25 @@ def from_tensor(
     source: Tensor,
     key: object,
     build: Callable[[Tensor], T],
-    versioned: bool = True,
     copier: Callable[[Tensor], Tensor] = plain_copy,
-    is_unchanged: Callable[[Tensor, Tensor, int | None], bool] = unchanged,
+    is_unchanged: Callable[[Tensor, Tensor], bool] = unchanged,
 ) -> T:
     """Return `build(private copy of source)`, reused while the user's tensor lives and is unchanged.
-
-    Unless `versioned`, writes to it may not be counted, as with the buffers of a compiled graph.
 
     Users keep index tensors long after the call, and whole data sets of them. So what hangs on one is the first
     to go once the caches pass their budget, unless that already happened and the tensor came back soon after.
     """
     if torch.compiler.is_dynamo_compiling():
-        return untraced(from_tensor, source, key, build, versioned, copier, is_unchanged)
+        return untraced(from_tensor, source, key, build, copier, is_unchanged)
     source = unwrapped(source)
     entry = _BY_TENSOR.find(key, (source,))
     if entry is not None:
-        copy, version, value = entry.value
-        if outside_modes(is_unchanged, source, copy, version if versioned else None):
+        copy, value = entry.value
+        if outside_modes(is_unchanged, source, copy):
             return value
     came_back = any(dismissed() is source for dismissed in list(_LEDGER.dismissed))
     copy = outside_modes(copier, source)
     value = outside_modes(build, copy)
-    entry = _BY_TENSOR.store(key, (source,), _Snapshot(copy, version_of(source), value))
+    entry = _BY_TENSOR.store(key, (source,), _Snapshot(copy, value))
     entry.on_trial = not came_back
     return value

@@ -10,6 +10,7 @@ from pyhybrid._runtime import private
 
 #: What the Python objects around one cached value take, roughly.
 _OVERHEAD = 2048
+_BY_VIEWS = "_pyhybrid_counted_by_views"
 _LEAVES = frozenset({int, bool, float, str, type(None), slice, torch.dtype, torch.device})
 
 
@@ -50,9 +51,16 @@ class Footprint:
         if not private.has_storage(tensor):
             return
         storage = tensor.untyped_storage()
-        if id(storage) not in self._storages:
-            self._storages.add(id(storage))
-            self.nbytes += storage.nbytes()
+        is_part = hasattr(storage, _BY_VIEWS)
+        identity = id(tensor if is_part else storage)
+        if identity not in self._storages:
+            self._storages.add(identity)
+            self.nbytes += tensor.nbytes if is_part else storage.nbytes()
+
+
+def count_by_views(buffer: Tensor) -> None:
+    """Have each view of a buffer that many values share count as itself, and not as the whole."""
+    setattr(buffer.untyped_storage(), _BY_VIEWS, True)
 
 
 def _attributes(thing: object) -> list[object]:

@@ -1,10 +1,14 @@
-"""Lets `torch.func`, `torch.export` and `DistributedDataParallel` take the tensor classes apart."""
+"""Lets `torch.func`, `torch.export`, `DistributedDataParallel` and multiprocessing take the tensor classes apart."""
 
 import dataclasses
+import pickle
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
+from pyhybrid._planning.travel import Belongings
+from pyhybrid._runtime.modes import outside_modes
 from pyhybrid._runtime.private import in_search_of_outputs, pytree
 
 
@@ -59,6 +63,20 @@ def register(kind: type) -> None:
         serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
         flatten_with_keys_fn=_flatten_with_keys,
     )
+    if kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__:
+        ForkingPickler.register(kind, _with_plans)
+
+
+def _with_plans(tensor: Any) -> tuple[Any, ...]:
+    """Pickle a tensor for another process: as for a file, and with what its structure has derived."""
+    rebuild, arguments, state, *_ = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return rebuild, arguments, (state, outside_modes(tensor._structure.belongings)), None, None, _receive
+
+
+def _receive(tensor: Any, contents: tuple[Any, Belongings]) -> None:
+    state, belongings = contents
+    tensor.__setstate__(state)
+    tensor._structure.receive(belongings)
 
 
 @dataclasses.dataclass

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from pyhybrid import checks
+from pyhybrid._planning.journal import Journal
 from pyhybrid._runtime import memory
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
@@ -188,6 +190,8 @@ class Collate:
     A graph is a PyG `Data`, a dict or a named tuple, with `edge_index` and any of `num_nodes`, `x`,
     `edge_attr`, `y` and other fields. Its sparse tensors and `*_index` fields are joined block-diagonally.
 
+    It learns which plans a GPU needed for its batches, and builds those of later batches itself, in any worker.
+
     Args:
         sampler: Such as `KHop(3)`, or any function of the block-diagonal `A` and the graphs' sizes. Its tuples are
             `batch.X`. Those of a dict of samplers go by its names.
@@ -225,6 +229,19 @@ class Collate:
         if both := set(self.edge_fields or ()) & set(self.node_fields or ()):
             raise InputError(f"{min(both)!r} is in both edge_fields and node_fields; list it in one")
         self._axes()
+        self._open_journal()
+
+    def _open_journal(self) -> None:
+        if torch.accelerator.current_accelerator() is not None:
+            vars(self).setdefault("_journal", Journal())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only a worker that is being started can share the journal's memory.
+        return {name: value for name, value in vars(self).items() if name != "_journal" or get_spawning_popen()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open_journal()
 
     def _samplers(self) -> Mapping[str, Sampler]:
         if isinstance(self.sampler, Mapping):
@@ -287,7 +304,18 @@ class Collate:
         # No field is hidden, so a graph's own `batch` takes the place of PyG's.
         batch._shown = attributes | followed | shown | tuples
         batch._fields = fields
+        self._plan(batch)
         return batch
+
+    def _plan(self, batch: Batch) -> None:
+        """Build the plans that a device has needed for earlier batches, in place of those that made this one."""
+        structures = {}
+        for name, part in (vars(batch) | batch._shown).items():
+            if isinstance(part, HybridTensor):
+                structures[name] = part._structure
+                part._structure.forget()
+        if "_journal" in vars(self):
+            vars(self)["_journal"].prepare(structures)
 
     def _arranged(self, fields: Mapping[str, Field], order: EdgeOrder, graphs: Sequence[Graph]) -> dict[str, Any]:
         """Return what the sparse layout shows for each field."""

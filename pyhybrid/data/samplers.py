@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._engine import lookup
+from pyhybrid._engine.remembering import cached_on
 from pyhybrid._kernels.torch.index import expand
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
@@ -71,7 +71,7 @@ def edges_from(edges: Tensor, nodes: Tensor) -> Tensor:
 
 def _on_cpu(edges: Pattern) -> Tensor:
     """Return the edges for a search. Those of a GPU are copied once, and not for each batch of roots."""
-    return edges.tensor if edges.tensor.is_cpu else lookup.remembered(edges, "on the CPU", edges.tensor.cpu)
+    return edges.tensor if edges.tensor.is_cpu else cached_on("on the CPU", [edges], edges.tensor.cpu)
 
 
 class _Pairs:

@@ -1,5 +1,6 @@
-"""Batch normalisation of any number of rows, on the CPU in one step with the activation."""
+"""Batch normalisation of any number of rows, in one step with the activation."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from pyhybrid._kernels.task import accumulator
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid.nn.submodules import is_plain
 
-# Below this many values, torch's two calls take less time.
-_FUSED_FROM = 1 << 16
+#: Below this many values, torch's two calls take less time. On a GPU, the passes saved must pay for a dozen launches.
+FUSED_FROM = {"numba": 1 << 16, "triton": 1 << 24}
 _ACTIVATIONS = frozenset(
     getattr(nn, name)
     for name in """
@@ -68,14 +69,15 @@ def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
 
 def fuses(norm: nn.BatchNorm1d, activation: nn.Module, rows: Tensor) -> bool:
     """Tell whether the kernels can stand in for a usual, plain `BatchNorm1d` and the activation."""
-    if not norm.training or tracing() or under_transform() or rows.numel() < _FUSED_FROM:
+    if not norm.training or tracing() or under_transform():
+        return False
+    if rows.numel() < FUSED_FROM.get(kernels_for(rows.device).name, math.inf):
         return False
     if type(activation) not in _ACTIVATIONS or not is_plain(activation, type(activation)):
         return False
     parameters = (norm.weight, norm.bias, *activation.parameters())
-    if not rows.is_floating_point() or any(x.dtype is not accumulator(rows.dtype) or not x.is_cpu for x in parameters):
-        return False
-    return rows.is_cpu and rows.shape[1:] == norm.weight.shape and kernels_for(rows.device).name == "numba"
+    fits = all(x.dtype is accumulator(rows.dtype) and x.device == rows.device for x in parameters)
+    return fits and rows.is_floating_point() and rows.shape[1:] == norm.weight.shape
 
 
 def _fused(norm: nn.BatchNorm1d, activation: nn.Module, rows: Tensor) -> Tensor:

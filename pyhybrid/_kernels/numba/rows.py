@@ -1,6 +1,5 @@
 """Compiles and launches the row loop."""
 
-import functools
 import platform
 from array import array
 from collections.abc import Callable, Hashable, Sequence
@@ -14,12 +13,13 @@ from pyhybrid._kernels.expression import ordered
 from pyhybrid._kernels.numba import machine_code, scalar_rows, vector_row
 from pyhybrid._kernels.numba.expression_row import ExpressionRow
 from pyhybrid._kernels.numba.launch import CHECKED, pack, parts_for, run
+from pyhybrid._kernels.numba.long_rows import InPieces
 from pyhybrid._kernels.numba.row_loop import PIECE, Items, RowLoop
 from pyhybrid._kernels.numba.scalar_rows import Direction
 from pyhybrid._kernels.numba.simd import Code
 from pyhybrid._kernels.numba.task_code import extents_of
 from pyhybrid._kernels.task import Coefficients, Operands, Task, per_task
-from pyhybrid._kernels.walk import Form, Walk
+from pyhybrid._kernels.walk import Form, Grid, Walk
 
 _FLOATS = {torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 if machine_code.has_feature("f16c") or platform.machine() in ("arm64", "aarch64"):
@@ -94,6 +94,14 @@ def _occupied(pointers: Tensor) -> Tensor:
     return torch.from_numpy((starts[1:] != starts[:-1]).nonzero()[0])
 
 
+def _grid_numbers(grid: Grid, roles: Sequence[int]) -> list[int]:
+    """Return a grid's span, and for each axis its size and its strides in the groups and in `roles`."""
+    numbers = [grid.span]
+    for axis in grid.outer + grid.inner:
+        numbers += [axis.size, axis.group, *[axis.strides[role] for role in roles]]
+    return numbers
+
+
 def _launch(
     piece: int,
     walk: Walk,
@@ -123,7 +131,7 @@ def _launch(
     for role in kernel.roles:
         lists.append(walk.columns[role])
     if walk.grid is not None:
-        words.extend(fused.grid_numbers(walk, kernel.roles))
+        words.extend(_grid_numbers(walk.grid, kernel.roles))
         lists += walk.grid.masks
     pack(words, lists)
     words += kernel.sizes
@@ -131,6 +139,4 @@ def _launch(
     run(kernel.function, words, "the row kernel")
 
 
-_DRIVER, _LONG_DRIVER = (
-    fused.Driver(functools.partial(_launch, piece), piece, native) for piece in (PIECE, scalar_rows.LONG_PIECE)
-)
+_DRIVER, _LONG_DRIVER = (InPieces(_launch, piece, native) for piece in (PIECE, scalar_rows.LONG_PIECE))

@@ -113,6 +113,7 @@ def _gather(
 def triangles(p: Tensor, q: Tensor, p_rows: Groups, q_rows: Groups, universe: int) -> tuple[Tensor, Groups]:
     """List the keys common to the rows `p[n]` and `q[n]`; see `pyhybrid._kernels.torch.index.triangles`."""
     pairs = p.shape[0]
+    assert p_rows.longest is not None and q_rows.longest is not None  # noqa: PT018  (the CPU's sorts know them)
     most = min(p_rows.longest, q_rows.longest)
     # Each part has marks of its own, which must not dwarf the input.
     parts = max(1, min(parts_for(pairs * (2 + most)), (8 * pairs + (1 << 20)) // max(universe, 1), pairs))

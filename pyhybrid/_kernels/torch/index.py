@@ -9,7 +9,7 @@ from pyhybrid._kernels.tables import FEWER_TERMS, Bound, Cost, Groups, Runs, Sur
 from pyhybrid._kernels.walk import index_dtype
 
 _CANDIDATES_AT_ONCE = 1 << 23
-# The blocks, their concatenation, and its sort.
+# The blocks, their concatenation, and the reports.
 _TRIANGLE_COST = Cost(88, FEWER_TERMS)
 
 
@@ -40,16 +40,11 @@ def owners(pointers: Tensor, out: Tensor) -> None:
     out.copy_(torch.repeat_interleave(pointers.diff(), output_size=len(out)))
 
 
-def _groups(pointers: Tensor, first: Tensor, second: Tensor) -> Groups:
-    longest = int(pointers.diff().max()) if len(first) else 0
-    return Groups(pointers.to(index_dtype(len(first))), first, second, longest)
-
-
 def group(keys: Tensor, groups: int, first: Tensor, second: Tensor) -> Groups:
     """Order two columns by keys below `groups`, stably."""
     keys, order = keys.sort(stable=True)
-    firsts = first[order]
-    return _groups(compress(keys, groups), firsts, firsts if second is first else second[order])
+    firsts = first.index_select(0, order)
+    return Groups(compress(keys, groups), firsts, firsts if second is first else second.index_select(0, order), None)
 
 
 def sort_runs(keys: Tensor, bound: int) -> Runs:
@@ -57,8 +52,8 @@ def sort_runs(keys: Tensor, bound: int) -> Runs:
     keys, order = keys.sort(stable=True)
     distinct, owners, counts = keys.unique_consecutive(return_inverse=True, return_counts=True)
     dtype = index_dtype(len(keys))
-    order = order.to(dtype)
-    return Runs(distinct, owners.to(dtype), _groups(pointers_of(counts), order, order))
+    order, longest = order.to(dtype), min(len(keys), 1) if len(distinct) == len(keys) else None
+    return Runs(distinct, owners.to(dtype), Groups(pointers_of(counts).to(dtype), order, order, longest))
 
 
 def merge(first: Tensor, second: Tensor) -> tuple[Tensor, list[Groups]]:
@@ -74,9 +69,12 @@ def lookup(keys: Tensor, queries: Tensor) -> Tensor:
     return positions.masked_fill_(keys[positions] != queries, -1)
 
 
-def expand(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """List `counts[n]` positions from each `starts[n]` on. Return each one's `n`, and the positions."""
-    owners = torch.repeat_interleave(counts)
+def expand(starts: Tensor, counts: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
+    """List `counts[n]` positions from each `starts[n]` on. Return each one's `n`, and the positions.
+
+    Unless their `total` is given, this waits for the device.
+    """
+    owners = torch.repeat_interleave(counts, output_size=int(counts.sum()) if total is None else total)
     shifts = starts + counts - counts.cumsum(0)
     return owners, torch.arange(len(owners), device=owners.device).add_(shifts.index_select(0, owners))
 
@@ -88,33 +86,35 @@ def triangles(p: Tensor, q: Tensor, p_rows: Groups, q_rows: Groups, universe: in
     report for them. Returns each match's `n`, and the two reports grouped by `n`. The shorter row
     of each pair is the one walked, so a hub costs little.
     """
-    p_counts, q_counts = p_rows.pointers.diff()[p], q_rows.pointers.diff()[q]
-    p_walks = p_counts <= q_counts
-    found = [torch.zeros(3, 0, dtype=torch.int64, device=p.device)]
-    for matches in _matches(p, q, p_rows, q_rows, p_counts * p_walks, universe):
-        found.append(matches)
-        require_terms(sum(block.shape[1] for block in found), p.device, _TRIANGLE_COST, exact=False)
-    for matches in _matches(q, p, q_rows, p_rows, q_counts * ~p_walks, universe):
-        found.append(matches[[0, 2, 1]])
-        require_terms(sum(block.shape[1] for block in found), p.device, _TRIANGLE_COST, exact=False)
+    # One table holds the rows of both sides, those of `p` first.
+    pointers = torch.cat([p_rows.pointers[:-1].long(), q_rows.pointers.long() + len(p_rows.first)])
+    keys, lengths = torch.cat([p_rows.first, q_rows.first]), pointers.diff()
+    cells = torch.repeat_interleave(lengths, output_size=len(keys)).mul_(universe).add_(keys)
+    p, q = p.long(), q.long() + (len(p_rows.pointers) - 1)
+    p_walks = lengths[p] <= lengths[q]
+    walked, searched = torch.where(p_walks, p, q), torch.where(p_walks, q, p)
+    counts, found, matches = lengths[walked], [], 0
+    for block, total in _blocks(counts):
+        owners, i = expand(pointers[walked[block]], counts[block], total)
+        j = lookup(cells, searched[owners.add_(block.start)].mul_(universe).add_(keys[i]))
+        found.append(torch.stack([owners, i, j]).index_select(1, (j >= 0).nonzero()[:, 0]))
+        matches += found[-1].shape[1]
+        require_terms(matches, p.device, _TRIANGLE_COST, exact=False)
     owners, i, j = torch.cat(found, 1)
-    groups = group(owners, len(p), p_rows.second[i], q_rows.second[j])
-    return torch.repeat_interleave(groups.pointers.diff()).to(index_dtype(len(p))), groups
+    reports = torch.cat([p_rows.second, q_rows.second])
+    groups = Groups(compress(owners, len(p)), reports[torch.minimum(i, j)], reports[torch.maximum(i, j)], None)
+    return owners.to(index_dtype(len(p))), groups
 
 
-def _matches(p: Tensor, q: Tensor, walked: Groups, searched: Groups, counts: Tensor, universe: int) -> Iterator[Tensor]:
-    """Walk `counts[n]` keys of each row `p[n]`, in blocks, and yield `(n, position, position)` for those in `q[n]`."""
-    keys = torch.repeat_interleave(searched.pointers.diff().long()) * universe + searched.first
-    if not len(keys) or not len(p):
+def _blocks(counts: Tensor) -> Iterator[tuple[slice, int]]:
+    """Cut counts into runs whose sums are bounded, and yield each with its sum."""
+    total = int(counts.sum())
+    if total <= _CANDIDATES_AT_ONCE:
+        yield slice(0, len(counts)), total
         return
-    counts = counts.long()
     start = 0
     for size in (counts.cumsum(0) // _CANDIDATES_AT_ONCE).unique_consecutive(return_counts=True)[1].tolist():
-        block = slice(start, start + size)
-        owners, i = expand(walked.pointers[p[block]], counts[block])
-        owners += start
-        j = lookup(keys, q[owners].long() * universe + walked.first[i])
-        yield torch.stack([owners, i, j])[:, j >= 0]
+        yield slice(start, start + size), int(counts[start : start + size].sum())
         start += size
 
 
@@ -158,7 +158,7 @@ def _first_at_least(column: Tensor, low: Tensor, high: Tensor, keys: Tensor) -> 
 
 def ranges(starts: Tensor, pointers: Tensor, total: int, entries: int) -> Tensor:
     """Return `total` positions below `entries`: from each `starts[n]` on, as many as `pointers` gives run `n`."""
-    return expand(starts, pointers.diff())[1]
+    return expand(starts, pointers.diff(), total)[1]
 
 
 def take(column: Tensor, rows: Tensor, out: Tensor) -> None:

@@ -27,12 +27,30 @@ _DRIFTS_FROM = 1024
 
 def scatter(out: Tensor, owners: Tensor, messages: Tensor, reduction: str, ordered: bool) -> Tensor:
     """Reduce messages into the rows of `out` that own them."""
+    if reduction == "mul" and not out.is_cpu:
+        return _multiplied(out, owners, messages, ordered)
     if reduction != "sum":
         name = {"max": "amax", "min": "amin", "mul": "prod"}[reduction]
         return out.scatter_reduce_(0, owners[:, None, None].expand_as(messages), messages, name)
     if private.has_storage(messages):
         return out.index_add_(0, owners, messages)
     return out.index_add(0, owners, messages)  # `out` lacks the batch dim of batched gradients
+
+
+def _multiplied(out: Tensor, owners: Tensor, messages: Tensor, ordered: bool) -> Tensor:
+    """Multiply by a scan. On CUDA, `scatter_reduce_` has no complex products, and none in deterministic mode."""
+    if not ordered:
+        owners, order = owners.sort(stable=True)
+        messages = messages.index_select(0, order)
+    for shift in [1 << power for power in range(max(len(owners) - 1, 0).bit_length())]:
+        later, is_same = messages[shift:], (owners[shift:] == owners[:-shift])[:, None, None]
+        messages = torch.cat([messages[:shift], torch.where(is_same, messages[:-shift] * later, later)])
+    # Each row's last term now holds its product. All others go to a spare row.
+    is_last = torch.cat([owners[1:], owners[:1] * 0 - 1]) != owners
+    targets = torch.where(is_last, owners, len(out)).long()
+    products = out.new_ones(len(out) + 1, *out.shape[1:]).index_put((targets,), messages)[:-1]
+    is_reached = torch.zeros(len(out) + 1, dtype=torch.bool, device=out.device).index_fill_(0, targets, True)[:-1]
+    return torch.where(is_reached[:, None, None], out * products, out)
 
 
 def reduce_rows(walk: Walk, task: Task, operands: Operands, scatter: Scatter = scatter) -> list[Tensor]:
@@ -161,7 +179,7 @@ def _sum_of_channels(values: Tensor) -> Tensor:
 
 def term_blocks(walk: Walk, block: int) -> Iterator[Terms]:
     """Yield all terms that the masks allow, at most `block` at a time."""
-    owners = walk.remember("owners", lambda: torch.repeat_interleave(walk.starts().diff().long()))
+    owners = walk.remember("owners", lambda: _owners(walk))
     columns = [owners if role == walk.role else walk.column(role) for role in range(len(walk.columns))]
     columns.append(owners)  # Only the walk of `SHARED` looks here.
     if walk.grid is None:
@@ -179,6 +197,10 @@ def term_blocks(walk: Walk, block: int) -> Iterator[Terms]:
     candidates = walk.terms * math.prod(axis.size for axis in axes)
     for start in range(0, candidates, block):
         yield outside_modes(_allowed, walk, columns, axes, start, min(start + block, candidates))
+
+
+def _owners(walk: Walk) -> Tensor:
+    return torch.repeat_interleave(walk.starts().diff().long(), output_size=walk.terms)
 
 
 def _allowed(walk: Walk, columns: list[Tensor], axes: list[Axis], start: int, stop: int) -> Terms:

@@ -15,11 +15,23 @@ from pyhybrid._kernels.walk import Walk
 from pyhybrid._runtime import private
 
 
+def obstacle(device_type: str) -> str | None:
+    """Say why this build cannot serve a kind of device, or return None if it can."""
+    return (
+        "torch_scatter was built for the CPU alone" if device_type != "cpu" and _lacks_cuda("torch_scatter") else None
+    )
+
+
+def _lacks_cuda(package: str) -> bool:
+    return getattr(torch.ops, package).cuda_version() == -1
+
+
 def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
     """Reduce each row's terms; see `pyhybrid._kernels.reduce_rows`."""
-    if task.dtype.is_complex:
+    # Its products take atomics on a GPU, in no fixed order.
+    if task.dtype.is_complex or (task.reduction == "mul" and walk.device.type != "cpu"):
         return rows.reduce_rows(walk, task, operands)
-    if task.factors and walk.grid is None and not rows.may_drift(walk) and _has_torch_sparse():
+    if task.factors and walk.grid is None and not rows.may_drift(walk) and _has_torch_sparse(walk.device.type):
         *weights, features = sorted(task.factors, key=lambda number: task.width(task.operands[number]))
         if _is_spmm(task, weights, features):
             return [_spmm(walk, task, operands, weights, features)]
@@ -27,8 +39,11 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
 
 
 @functools.cache
-def _has_torch_sparse() -> bool:
-    return importlib.util.find_spec("torch_sparse") is not None
+def _has_torch_sparse(device_type: str) -> bool:
+    if importlib.util.find_spec("torch_sparse") is None:
+        return False
+    importlib.import_module("torch_sparse")
+    return device_type == "cpu" or not _lacks_cuda("torch_sparse")
 
 
 def _is_spmm(task: Task, weights: list[int], features: int) -> bool:
