@@ -1,5 +1,5 @@
-import contextlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,40 +15,40 @@ settings.load_profile("seeded")
 # These import optional packages, and have no examples to run.
 collect_ignore = ["pyhybrid/_kernels/torch/scatter.py", "pyhybrid/_kernels/triton"]
 
+_DEVICE_TESTS = Path(__file__).resolve().parent / "tests" / "devices"
+
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the device that the tests make their tensors on")
+    parser.addoption("--device", choices=["standin", "cuda"], help="run tests/devices, and only that, on this device")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cpu_only: needs no other device, so --device cuda leaves it out")
-    config.addinivalue_line("markers", "cuda_only: runs only with --device cuda")
     config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
-    if config.getoption("device") == "cpu":
+    config.addinivalue_line("markers", "cpu_only: has no effect")
+    on_device = config.getoption("device") is not None
+    if on_device and config.args_source is not pytest.Config.ArgsSource.ARGS:
+        config.args = [str(_DEVICE_TESTS)]
+    paths = [Path(argument.partition("::")[0]).resolve() for argument in config.args]
+    if any(path.is_relative_to(_DEVICE_TESTS) != on_device for path in paths):
+        raise pytest.UsageError("tests/devices needs --device standin or --device cuda, and no other test takes that")
+    if not on_device:
+        collect_ignore.append(str(_DEVICE_TESTS))
         # Triton reads this when it is imported. Its interpreter runs the GPU kernels on CPU tensors.
         os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(config, items):
-    def wanted(item):
-        on_cpu = config.getoption("device") == "cpu"
-        if item.get_closest_marker("cuda_only" if on_cpu else "cpu_only"):
-            return False
-        back_end = getattr(item, "callspec", None) and item.callspec.params.get("kernels")
-        if on_cpu and back_end == "triton" and item.get_closest_marker("large"):
-            return False
-        return on_cpu or not (isinstance(item, pytest.DoctestItem) or back_end == "numba")
+    def is_too_slow(item):
+        back_end = hasattr(item, "callspec") and item.callspec.params.get("kernels")
+        return back_end == "triton" and item.get_closest_marker("large")
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    config.hook.pytest_deselected(items=list(filter(is_too_slow, items)))
+    items[:] = [item for item in items if not is_too_slow(item)]
 
 
 @pytest.fixture(autouse=True)
-def device(request):
+def _seeded():
     torch.manual_seed(0)
-    chosen = torch.device(request.config.getoption("device"))
-    with contextlib.nullcontext() if chosen.type == "cpu" else chosen:
-        yield chosen
 
 
 @pytest.fixture(autouse=True)

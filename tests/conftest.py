@@ -15,11 +15,11 @@ def require(package):
 
 
 @pytest.fixture(params=list(BACKENDS))
-def kernels(request, device):
+def kernels(request):
     """Run a test on each back end."""
     require(BACKENDS[request.param].package)
     with pyhybrid.use_kernels(request.param):
-        assert pyhybrid.active_kernels(device) == request.param
+        assert pyhybrid.active_kernels() == request.param
         yield request.param
 
 

@@ -196,7 +196,6 @@ def test_attention_compiles_to_one_graph(kind):
 X = torch.ones(2, 2)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("call", "message"),
     [

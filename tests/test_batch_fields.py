@@ -14,8 +14,6 @@ from pyhybrid import InputError, MaskedTensor, SparseTensor
 from pyhybrid.data import Batch, Collate, KHop, Resistance, ShortestPaths
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 layouts = pytest.mark.parametrize("layout", ["sparse", "masked"])
 BACKWARDS = {"edge_index": [[1, 0], [0, 1]], "num_nodes": 3}
 

@@ -11,8 +11,6 @@ from pyhybrid._runtime import memory
 from pyhybrid.data import Collate, EdgeRooted, KHop, Resistance, ShortestPaths
 from tests.processes import run
 
-pytestmark = pytest.mark.cpu_only
-
 MEASURE = r"""
 import json, re, torch
 from pathlib import Path

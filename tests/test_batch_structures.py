@@ -14,8 +14,6 @@ from pyhybrid.data import Batch, Collate, EdgeRooted, KHop, Resistance
 from tests.conftest import require
 from tests.test_batch_fields import layouts, reloaded, shuffled_edges
 
-pytestmark = pytest.mark.cpu_only
-
 PAIR = {"edge_index": [[1, 0], [0, 1]], "num_nodes": 2}
 
 

@@ -22,7 +22,7 @@ from benchmarks.harness import OURS, Measurement, Row, Workload
 from benchmarks.sweep.cases import Case, Mode, cases
 from pyhybrid import MaskedTensor, SparseTensor
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:Sparse (CSR|invariant)")]
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|invariant)")
 CPU = torch.device("cpu")
 
 

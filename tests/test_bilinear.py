@@ -117,7 +117,6 @@ def test_rotating_the_operands_rotates_the_result():
     torch.testing.assert_close(turned, spmm(A, 1, x, product=f) @ turns[2], atol=1e-5, rtol=0)
 
 
-@pytest.mark.cpu_only
 def test_the_convolution_equals_e3nn_and_a_scatter():
     o3, channels, degrees = require("e3nn.o3"), 4, [0, 1, 2]
     paths = [p for p in itertools.product(degrees, repeat=3) if abs(p[0] - p[1]) <= p[2] <= p[0] + p[1]]
@@ -148,14 +147,14 @@ def test_second_derivatives(kernels):
     assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
 
 
-def test_compile_and_autocast(device):
+def test_compile_and_autocast():
     call, inputs = weighted_call()
     torch.compiler.reset()
     outputs = call(*inputs), torch.compile(call, fullgraph=True)(*inputs)
     close(*outputs)
     for pair in zip(*(torch.autograd.grad(out.sin().sum(), inputs) for out in outputs), strict=True):
         close(*pair)
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         mixed = call(inputs[0].float(), inputs[1].float(), inputs[2].bfloat16())
     assert mixed.dtype == torch.float32
     close(mixed, call(inputs[0], inputs[1], inputs[2].bfloat16().double()))
@@ -187,7 +186,6 @@ def test_padding_takes_no_part():
 A = SparseTensor([[0], [1]], [[1.0, 2.0, 3.0]])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("call", "message"),
     [

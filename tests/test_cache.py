@@ -171,7 +171,6 @@ def test_a_lost_callback_leaves_no_stale_entry(monkeypatch):
 
 
 @pytest.mark.parametrize("view", [lambda copy: copy, lambda copy: copy.data, lambda copy: copy.numpy()])
-@pytest.mark.cpu_only
 def test_writes_to_indices_and_masks_show_nowhere_else(view):
     A, M = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0]), MaskedTensor([1.0, 2.0], [True, False])
     indices, mask, earlier = A.indices, M.mask, A.indices

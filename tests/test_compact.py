@@ -10,7 +10,7 @@ from pyhybrid import SparseTensor, contract, torch_scatter_reduce, use_kernels
 from pyhybrid.checks import InputError
 from tests import oracle
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("as_if_large")]
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 @pytest.fixture(autouse=True)

@@ -67,8 +67,8 @@ def test_a_long_path_is_searched_on_several_threads():
 
 
 @pytest.mark.parametrize("layout", ["sparse", "masked"])
-def test_unbatching_gives_the_graphs_back(graphs, layout, device):
-    batch = Collate(layout=layout)(graphs).to(device)
+def test_unbatching_gives_the_graphs_back(graphs, layout):
+    batch = Collate(layout=layout)(graphs)
     assert (len(batch), batch.y.shape, batch.name[0], batch.X) == (6, (6,), "9 nodes", None)
     for graph, back, x, A in zip(graphs, batch.unbatch(), batch.split(batch.x), batch.split(batch.A), strict=True):
         assert back.pop("name") == graph.pop("name")
@@ -77,7 +77,6 @@ def test_unbatching_gives_the_graphs_back(graphs, layout, device):
         close(A.to_dense()[tuple(graph["edge_index"])], graph["edge_attr"])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_pyg_graphs_through_workers(graphs, start, monkeypatch):
@@ -98,7 +97,6 @@ def test_arrays_repeated_edges_and_graphs_without_features():
     assert (batch.x, batch.A.to_dense().tolist()) == (None, [[0, 2, 0], [0, 0, 0], [0, 0, 0]])
 
 
-@pytest.mark.cpu_only
 def test_pygs_node_count_missing_attributes_and_saving(tmp_path):
     Data = require("torch_geometric.data").Data
     edges = torch.tensor([[0], [1]])

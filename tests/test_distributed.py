@@ -16,8 +16,6 @@ import torch.distributed as dist
 
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 ROOT = Path(__file__).parents[1]
 
 

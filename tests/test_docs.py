@@ -14,8 +14,6 @@ import pyhybrid
 from pyhybrid import MaskedTensor, SparseTensor, fusion_report
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$", re.MULTILINE)

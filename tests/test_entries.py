@@ -83,7 +83,6 @@ def test_to_list_closes_gaps_but_lengths_refuses_them():
         t.lengths()
 
 
-@pytest.mark.cpu_only
 @each_layout
 def test_tolist(shape, dense):
     x = sample(shape, dense)

@@ -7,8 +7,6 @@ import pytest
 
 from tests.processes import run
 
-pytestmark = pytest.mark.cpu_only
-
 MEASURE = """
 import json, pathlib, re, torch
 from pyhybrid import SparseTensor, clear_caches, contract

@@ -116,7 +116,6 @@ def test_every_function_of_two_rows(kernels, number):
     listed.check(of_each(function, x), function(x), [x])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "sqrt"])
 def test_polynomials_are_within_a_few_ulp(name, dtype):
@@ -244,7 +243,6 @@ def test_rows_broadcast_with_each_other_whatever_the_number_of_terms(channels):
     close(out, [[3.0] * channels] * 2)
 
 
-@pytest.mark.cpu_only
 def test_results_repeat_bit_for_bit_whatever_the_thread_count():
     indices = (torch.rand(2, 40_000) ** 4 * 1500).long()
     A = SparseTensor(indices, torch.randn(40_000, 4, 1), (1500, 1500))

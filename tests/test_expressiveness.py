@@ -6,8 +6,6 @@ import torch
 
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 # A hexagon and two triangles, then a path of three nodes numbered in two ways.
 CLEAN = "EhEG\nEwCW\nBg\nBo\n"
 

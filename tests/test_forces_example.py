@@ -8,8 +8,6 @@ import torch
 
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 CUTOFF = 3.5
 WATER = """3
 Lattice="4 0 0 0 5 0 0 0 6" Properties=species:S:1:pos:R:3:forces:R:3 energy=-2080.123456789 pbc="T T F"

@@ -8,8 +8,6 @@ from torch._dynamo.testing import CompileCounter
 from pyhybrid import MaskedTensor, SparseTensor
 from tests.oracle import close, sample
 
-pytestmark = pytest.mark.cpu_only
-
 
 def dense(x):
     return x.to_dense()

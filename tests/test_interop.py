@@ -58,7 +58,6 @@ def test_torchs_own_kinds():
     check(MaskedTensor.from_torch_masked(theirs, 2), x, [x.values])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("form", ["coo", "csr", "csc", "lil", "dia", "bsr", "dok"])
 def test_scipy(form):
     mmread = require("scipy.io").mmread
@@ -114,7 +113,6 @@ def test_errors(call, message):
         call()
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("pointers", [[0, 3, 2], [1, 1, 2], [0, 1, 5], [0, 2]])
 def test_damaged_row_pointers_are_refused(pointers):
     matrix = torch.sparse_csr_tensor(pointers, [0, 1], [1.0, 2.0], (2, 2), check_invariants=False)

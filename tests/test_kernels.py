@@ -27,7 +27,6 @@ def thread_count():
     torch.set_num_threads(before)
 
 
-@pytest.mark.cpu_only
 def test_choosing_kernels(monkeypatch):
     monkeypatch.setenv("PYHYBRID_KERNELS", " Torch")
     assert active_kernels() == "torch"
@@ -47,7 +46,6 @@ def test_a_missing_back_end_says_how_to_install_it(monkeypatch):
         pass
 
 
-@pytest.mark.cpu_only
 def test_torch_scatter_serves_devices_without_fused_kernels():
     require("torch_scatter")
     script = "import sys, pyhybrid; sys.modules['triton'] = None; print(pyhybrid.active_kernels('cuda'))"
@@ -98,7 +96,6 @@ def results(A, values):
     return [*outs, *torch.autograd.grad(sum(out.square().sum() for out in outs), values, retain_graph=True)]
 
 
-@pytest.mark.cpu_only
 def test_results_repeat_bit_for_bit_whatever_the_thread_count(thread_count):
     padded = [MaskedTensor(torch.randn(2, n, n, c), torch.rand(2, n, n) < 0.9) for n, c in ((30, 64), (300, 1))]
     runs = []
@@ -108,7 +105,6 @@ def test_results_repeat_bit_for_bit_whatever_the_thread_count(thread_count):
     assert all(torch.equal(first, other) for first, *others in zip(*runs, strict=True) for other in others)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("openmp", [True, False])
 def test_threads_may_share_a_tensor(monkeypatch, openmp):
     expected, shared = results(*workload()), workload()
@@ -119,7 +115,6 @@ def test_threads_may_share_a_tensor(monkeypatch, openmp):
             assert all(map(torch.equal, found, expected))
 
 
-@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_workers_after_a_threaded_call():
     expected = results(*workload())[0]
@@ -133,7 +128,6 @@ def test_forked_workers_after_a_threaded_call():
     assert [torch.equal(batch, expected) for batch in batches] == [True, True]
 
 
-@pytest.mark.cpu_only
 def test_the_process_is_left_as_it_was_and_checks_survive_optimisation():
     before = (
         "import multiprocessing, sys, torch; torch.set_num_threads(3); import pyhybrid; print('numba' in sys.modules)"
@@ -149,7 +143,6 @@ def test_the_process_is_left_as_it_was_and_checks_survive_optimisation():
     assert run(before, PRODUCT, after, flags=["-O"]).split() == ["False", "3", "None", "refused"]
 
 
-@pytest.mark.cpu_only
 def test_without_a_writable_cache_folder():
     # Numba tests a folder by making a temporary file in it. File modes would not stop root.
     deny = """
@@ -162,7 +155,6 @@ def test_without_a_writable_cache_folder():
     assert "denied" in run(deny, PRODUCT)
 
 
-@pytest.mark.cpu_only
 def test_processes_may_fill_an_empty_cache_at_once(tmp_path):
     script = """
     import torch, pyhybrid

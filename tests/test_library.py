@@ -61,7 +61,7 @@ def test_twenty_batches_compile_at_most_three_times(kind):
     assert 1 <= counter.frame_count <= 3
 
 
-def test_a_compiled_function_reuses_cached_plans_on_the_fused_kernels(kind, device, monkeypatch):
+def test_a_compiled_function_reuses_cached_plans_on_the_fused_kernels(kind, monkeypatch):
     X, A, _ = operands(kind)
     compiled = torch.compile(layer, fullgraph=True)
     expected, _ = layer(X, A), compiled(X, A)
@@ -135,7 +135,6 @@ def test_bad_input_is_still_refused_when_compiled():
         scatter(torch.ones(2), torch.tensor([1, 7]))
 
 
-@pytest.mark.cpu_only
 def test_a_false_samesparse_is_refused_when_compiled():
     add = torch.compile(lambda x, y: x.add(y, True).values, fullgraph=True)
     with pytest.raises(RuntimeError, match="samesparse is True"):

@@ -16,8 +16,6 @@ from pyhybrid.nn import MLP, SUNConv
 from tests import listed
 from tests.oracle import close
 
-pytestmark = pytest.mark.cpu_only
-
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):

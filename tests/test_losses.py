@@ -181,7 +181,7 @@ def test_half_precision_counts_many_tokens():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_scaled_step_under_autocast(kind, device):
+def test_a_scaled_step_under_autocast(kind):
     x = sample((3, 5), (4,), dtype=torch.float32, ties=False)
     labels = torch.randint(4, (3, 5))
 
@@ -189,8 +189,8 @@ def test_a_scaled_step_under_autocast(kind, device):
         torch.manual_seed(1)
         model = nn.Linear(4, 4)
         optimiser = torch.optim.SGD(model.parameters(), 0.5)
-        scaler = torch.amp.GradScaler(device.type)
-        with torch.autocast(device.type, torch.bfloat16):
+        scaler = torch.amp.GradScaler("cpu")
+        with torch.autocast("cpu", torch.bfloat16):
             loss = loss_of(model)
         assert loss.dtype is torch.float32
         scaler.scale(loss).backward()
@@ -233,7 +233,6 @@ def test_losses_compile_to_one_graph():
 A = SparseTensor([[0], [1]], [1.0], (2, 2))
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("call", "message"),
     [

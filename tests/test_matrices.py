@@ -20,7 +20,6 @@ def test_eye():
     assert SparseTensor.eye(2, fill_value=0).mean() == 0.5
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("diagonals", "offsets", "shape"),
     [

@@ -39,7 +39,6 @@ def test_every_supported_function_that_is_a_method_in_torch_is_one_here(kind):
     assert [name for name in sorted(names) if hasattr(torch.Tensor, name) and not hasattr(kind, name)] == []
 
 
-@pytest.mark.cpu_only
 def test_methods_are_typed(tmp_path):
     (tmp_path / "typed.py").write_text(
         "from typing import assert_type\n"

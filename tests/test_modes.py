@@ -79,9 +79,9 @@ def test_vmap_over_a_mask_is_refused():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("aggr", ["sum", "mean", "max"])
-def test_autocast(kernels, device, kind, dtype, aggr):
+def test_autocast(kernels, kind, dtype, aggr):
     x, a = sample((4, 4), (3,), dtype=torch.float32, grad=True), sample((4, 4), dtype=torch.float32, grad=True)
-    with torch.autocast(device.type, dtype):
+    with torch.autocast("cpu", dtype):
         X = x.build(kind).tuplewiseapply(lambda values: values @ torch.eye(3))
         mixed, low = (contract("ik,kj->ij", X, other, aggr=aggr) for other in (a.build(kind), X))
     assert (X.dtype, mixed.dtype, low.dtype) == (dtype, torch.float32, dtype)

@@ -159,7 +159,6 @@ def test_a_registered_tensor_keeps_following_its_parameter(indices):
         module.A.copy_(2 * module.A)
 
 
-@pytest.mark.cpu_only
 def test_errors():
     A = SparseTensor([[0, 1]])
     with pytest.raises(InputError, match="got a Tensor"):
@@ -209,7 +208,6 @@ def worker(rank, folder):
     dist.destroy_process_group()
 
 
-@pytest.mark.cpu_only
 def test_two_processes_get_the_gradients_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     expected = [gradients(Partly(kind, 0), [0, 1]) for kind in KINDS]

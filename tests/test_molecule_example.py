@@ -11,8 +11,6 @@ import torch
 from pyhybrid.data import Collate
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LAYERS = ["ngnn", "sswl", "dssgnn", "gnnak", "sun", "ppgn", "et", "i2"]
 SMALL = ["--epochs", "1", "--width", "8", "--layers", "1"]

@@ -11,8 +11,6 @@ from pyhybrid.data import ShortestPaths
 from tests.conftest import require
 from tests.test_molecule_example import EXAMPLES, LAYERS, reported
 
-pytestmark = pytest.mark.cpu_only
-
 # 24 of the 30 molecules are for training with --keep-best, and 27 without: three steps an epoch either way.
 TINY = ["--csv", "chains.csv", "--width", "8", "--layers", "1", "--batch-size", "10"]
 

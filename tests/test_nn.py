@@ -161,7 +161,6 @@ def test_training_on_too_few_tuples_for_statistics(kind, entries):
     assert all(buffer.isfinite().all() for buffer in layer.buffers())
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("dtype", "activation"),
     [(torch.float32, torch.nn.ReLU), (torch.float32, torch.nn.SiLU), (torch.float64, lambda: torch.nn.PReLU(33))]
@@ -188,7 +187,6 @@ def test_fused_normalisation_equals_torchs(dtype, activation):
         close(*pair)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1000), (torch.bfloat16, 3)])
 def test_fused_normalisation_keeps_its_digits(dtype, offset):
     norm, activation = torch.nn.BatchNorm1d(16), torch.nn.SiLU()
@@ -209,10 +207,10 @@ def test_compile(kind, layout):
     torch.testing.assert_close(twin.state_dict(), layer.state_dict())
 
 
-def test_autocast(kind, device):
+def test_autocast(kind):
     layer, A = kind(3, 2), sample((4, 4), dtype=torch.float32).build("sparse")
     X = sample((4,) * kind.order, (3,), dtype=torch.float32, ties=False).build("sparse")
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         mixed = layer(A, X).values
     mixed.sum().backward()
     torch.testing.assert_close(mixed.float(), layer(A, X).values, atol=0.2, rtol=0.1)
@@ -221,7 +219,6 @@ def test_autocast(kind, device):
 A, X = SparseTensor([[0, 1], [1, 0]]), SparseTensor([[0, 1], [0, 1]], torch.ones(2, 3))
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -206,7 +206,6 @@ def test_norms_compile_to_one_graph():
 A = SparseTensor([[0], [1]], [1.0], (2, 2))
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -269,7 +269,6 @@ def test_a_plain_tensor_is_never_replaced_in_place():
 T = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -99,7 +99,6 @@ def test_scans(form, shape, dense, scan):
         check(scan(t, dim), by_group(x, dim, size, lambda v, _: scan(v, 0), in_place=True), leaves)
 
 
-@pytest.mark.cpu_only
 def test_masked_tensors_agree_with_numpy():
     x = sample((6, 7), ties=False)
     array = np.ma.array(x.values.numpy(), mask=~x.present.numpy())

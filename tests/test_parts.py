@@ -34,7 +34,6 @@ def test_rearranging(form, shape, dense, name):
             check(result, Dense(*expected), leaves)
 
 
-@pytest.mark.cpu_only
 @each_form
 def test_negative_steps_agree_with_numpy(form):
     t, x, leaves = operand(form, (5, 4), (3,))

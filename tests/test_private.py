@@ -33,7 +33,6 @@ def test_pytree():
     assert private.pytree.tree_leaves({"a": (1, [2])}) == [1, 2]
 
 
-@pytest.mark.cpu_only
 def test_assert_async():
     private.assert_async(torch.tensor(True), "holds")
     with pytest.raises(RuntimeError, match="fails"):
@@ -133,7 +132,6 @@ def test_constant_when_traced():
     assert compiled(torch.ones(())) == untraceable()
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("view", [lambda copy: copy, lambda copy: copy.data, lambda copy: copy.numpy()])
 def test_lazy_clones(view):
     original = torch.arange(4)

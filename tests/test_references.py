@@ -21,7 +21,7 @@ from pyhybrid._runtime import private
 from tests.conftest import require
 from tests.processes import run
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 KINDS = ["masked", "sparse", "filled"]
 

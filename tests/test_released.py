@@ -9,8 +9,6 @@ from torch.testing import assert_close
 from pyhybrid import SparseTensor, nn
 from pyhybrid.data import Collate, EdgeRooted, KHop
 
-pytestmark = pytest.mark.cpu_only
-
 DATA = Path(__file__).parent / "data"
 LAYERS = ("NGNNConv", "SSWLConv", "DSSGNNConv", "GNNAKConv", "SUNConv", "PPGNConv", "I2Conv")
 GRAPH = {

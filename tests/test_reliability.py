@@ -1,10 +1,6 @@
 """Bad input, long runs and little memory."""
 
-import pytest
-
 from tests.processes import run
-
-pytestmark = pytest.mark.cpu_only
 
 
 def test_chains_and_malformed_input_with_bounds_checking():

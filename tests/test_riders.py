@@ -98,7 +98,6 @@ def test_shapes_of_the_captured_tensor(row, captured):
     listed.check(found(*given), expected(*given), given, order=1)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.usefixtures("as_if_large")
 def test_riding_on_a_stream(rides):
     (found, expected), (left, *given) = both(), leaves((3,))
@@ -189,7 +188,6 @@ def test_a_wide_parameter_does_not_ride_on_a_narrow_operand(rides):
     assert [task.results[0].shape for task in rides] == [(2, 8)]
 
 
-@pytest.mark.cpu_only
 def test_attentions_backward_pass_inside_a_compiled_function():
     (ours, reference), given = both(), leaves()
     torch.compiler.reset()

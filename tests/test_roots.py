@@ -32,7 +32,6 @@ def test_roots_keep_their_own_tuples(sampler, nodes, roots):
         assert_close([X.indices, X.values], [whole.indices[:, kept], whole.values[kept]])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(("nodes", "spacing"), [(6000, 1), (6000, 4096), (1500, 1)])
 def test_subgraphs_that_outgrow_the_first_table_equal_scipys(nodes, spacing):
     A, roots = random_graph(nodes, 8 * nodes), torch.arange(0, nodes, 150)

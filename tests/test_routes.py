@@ -10,8 +10,6 @@ from pyhybrid._kernels.stream import Paths
 from pyhybrid._planning import planner
 from tests import listed, oracle
 
-pytestmark = pytest.mark.cpu_only
-
 
 @pytest.fixture(autouse=True)
 def _on_numba():

@@ -94,7 +94,6 @@ def torch_masked():
     return torch.masked.masked_tensor(tensor([1.0, -999, 3]), tensor([True, False, True]))
 
 
-@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
 @pytest.mark.parametrize("make", [numpy_masked, torch_masked])
 def test_another_librarys_mask_is_kept_or_refused(make):
@@ -162,7 +161,6 @@ def test_a_broadcast_sum_takes_the_union():
     same(SparseTensor([[0, 1], [0, 1]], [1.0, 2.0]) + SparseTensor([[0], [1]], [10.0], (1, 2)), [[1, 10], [0, 12]])
 
 
-@pytest.mark.cpu_only
 def test_a_scipy_matrix_gives_scipys_answers():
     matrix = require("scipy.sparse").csr_array([[0.0, -6.0], [2.0, 4.0]])
     A = SparseTensor.from_scipy(matrix)
@@ -295,7 +293,6 @@ def wrapped(x):
     return require("torch.testing._internal.two_tensor").TwoTensor(x, x.clone())
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("subclass", [lambda x: x.as_subclass(Marked), lambda x: nn.Parameter(x, False)])
 def test_subclasses_as_indices_mask_and_values(subclass):
     A = SparseTensor(subclass(tensor([[1, 0], [0, 1]])), subclass(tensor([2.0, 3.0])))
@@ -304,7 +301,6 @@ def test_subclasses_as_indices_mask_and_values(subclass):
     assert MaskedTensor(subclass(tensor([2.0, 3.0])), subclass(tensor([True, False]))).sum() == 2
 
 
-@pytest.mark.cpu_only
 def test_pygs_subclasses_have_no_memory_of_their_own():
     pyg = require("torch_geometric")
     edges = pyg.EdgeIndex([[1, 0], [0, 1]])
@@ -316,7 +312,6 @@ def test_pygs_subclasses_have_no_memory_of_their_own():
         close(A.with_values(pyg.Index([5, 6])).sum(1), [5, 6])
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.uint64])
 def test_unsigned_indices(dtype):
     A = SparseTensor.from_edge_index(tensor([[1, 0], [0, 1]], dtype=dtype), [2.0, 3.0])
@@ -325,7 +320,6 @@ def test_unsigned_indices(dtype):
     assert MaskedTensor.from_lengths(torch.ones(2, 3), tensor([1, 2], dtype=dtype)).sum() == 3
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32])
 def test_unsigned_values(dtype):
     top = torch.iinfo(dtype).max
@@ -336,7 +330,6 @@ def test_unsigned_values(dtype):
         A + A
 
 
-@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 @pytest.mark.parametrize("function", [torch.add, torch.mul, torch.matmul, F.linear, lambda a, b: b * a])

@@ -91,7 +91,6 @@ def test_a_damaged_file_is_refused(monkeypatch, kind, damage, message):
         torch.load(saved(tensor))
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_tensors_pass_through_data_loader_workers(start):

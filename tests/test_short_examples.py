@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.cpu_only
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

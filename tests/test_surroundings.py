@@ -13,8 +13,6 @@ from pyhybrid._kernels import threads
 from pyhybrid._kernels.numba import picking, sorting, survey
 from tests.processes import ROOT, run
 
-pytestmark = pytest.mark.cpu_only
-
 #: Compiles one small kernel.
 SURVEY = """
 import pyhybrid

@@ -8,8 +8,6 @@ from pyhybrid import MaskedTensor, SparseTensor
 from tests.conftest import require
 from tests.oracle import close
 
-pytestmark = pytest.mark.cpu_only
-
 
 def test_imputing_and_standardising_a_table_with_missing_values():
     raw = torch.randn(40, 6, dtype=torch.float64) * torch.arange(1, 7) + 10

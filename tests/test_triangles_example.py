@@ -6,8 +6,6 @@ import torch
 
 from tests.conftest import require
 
-pytestmark = pytest.mark.cpu_only
-
 CLEAN = "10 30\n30 7\n7 10\n100000 7\n"
 
 
