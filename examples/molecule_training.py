@@ -105,7 +105,7 @@ class Trainer:
         batch = self.collate(molecules).to(self.device)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
             predictions = model(batch)
-        return (predictions - (batch.y.double() - self.mean) / self.std).abs()
+        return (predictions - (batch.y.to(predictions.dtype) - self.mean) / self.std).abs()
 
     def backward(self, molecules: Sequence[Any]) -> Tensor:
         """Give every process the gradient of the mean error on `molecules`. Return the sum of its own errors."""
@@ -121,7 +121,7 @@ class Trainer:
     def error(self, molecules: Sequence[Any], batch_size: int) -> float:
         """Return the mean absolute error, in the target's unit."""
         rank, processes = place()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        total = next(self.model.parameters()).new_zeros(())
         self.model.eval()
         for start in range(0, len(molecules), batch_size)[rank::processes]:
             total += self._errors(self.model, molecules[start : start + batch_size]).sum()
@@ -181,5 +181,5 @@ class Trainer:
 
     def _read_clock(self, start: float) -> None:
         # All processes must take the same learning rate and stop at the same step, so they share one reading.
-        seconds = torch.tensor(monotonic() - start, dtype=torch.float64, device=self.device)
+        seconds = torch.tensor(monotonic() - start, device=self.device)
         self.history.seconds = summed(seconds).item() / place()[1]

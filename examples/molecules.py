@@ -101,7 +101,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
     add = parser.add_argument_group("running").add_argument
     add("--layout", choices=("sparse", "masked"), default="sparse", help="of the batches (default: %(default)s)")
-    add("--device", type=device, default="cpu", help="cpu, cuda or cuda:NUMBER (default: %(default)s)")
+    add("--device", type=device, default="cpu", help="cpu, cuda, cuda:NUMBER or mps (default: %(default)s)")
     add("--checkpoint", type=output_file, metavar="FILE", help="save the run here after each epoch")
     add("--resume", action="store_true", help="go on from --checkpoint; give the same options again")
     add("--plot", type=picture, default="learning_curve.png", metavar="FILE", help="the curve (default: %(default)s)")

@@ -15,8 +15,12 @@ def device(text: str) -> torch.device:
     kind, colon, number = text.partition(":")
     if text == "cpu":
         return torch.device(text)
+    if text == "mps":
+        if not torch.backends.mps.is_available():
+            raise argparse.ArgumentTypeError("there is no mps; it needs a Mac with a GPU that torch supports")
+        return torch.device(text)
     if kind != "cuda" or (colon and not number.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:NUMBER")
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda, cuda:NUMBER or mps")
     if colon and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise argparse.ArgumentTypeError("each process needs a GPU of its own; pass cuda without a number")
     index = int(number or os.environ.get("LOCAL_RANK", 0))

@@ -63,7 +63,7 @@ class Bilinear:
         elif not array.isfinite().all():
             raise InputError("coefficients holds NaN or an infinity; they must be finite")
         else:
-            self._coefficients = presets.of_array(array.double().reshape(shape).numpy(force=True))
+            self._coefficients = presets.of_array(array.cpu().double().reshape(shape).numpy(force=True))
 
     @classmethod
     def _preset(cls, coefficients: presets.Table, scalar: bool = False) -> Self:

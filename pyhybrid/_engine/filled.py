@@ -18,6 +18,7 @@ from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import innermost, tracing
+from pyhybrid._runtime.precision import widest_float
 from pyhybrid.checks import InputError
 
 
@@ -76,7 +77,7 @@ def _parts(factor: Factor, fill: Tensor | None) -> list[Factor]:
         raise InputError(message)
     # The differences are added to the fill again, which would cancel the digits of entries far smaller than it.
     if fill.is_floating_point() or fill.is_complex():
-        fill = fill.to(torch.promote_types(fill.dtype, torch.float32 if fill.is_mps else torch.float64))
+        fill = fill.to(torch.promote_types(fill.dtype, widest_float(fill.device)))
     else:
         fill = fill.long()
     differences = -_at_entries(fill, factor.structure) + (1 if factor.values is None else factor.values)

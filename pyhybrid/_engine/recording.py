@@ -17,6 +17,7 @@ from pyhybrid._engine.messages import Message, dtype_word
 from pyhybrid._kernels.task import NUMBER, SHARED, Shape
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
+from pyhybrid._runtime.precision import widest_float
 
 T = TypeVar("T")
 #: A longer function would take too long to compile.
@@ -247,8 +248,8 @@ class Recording:
                 number, is_float = torch.tensor(float(number), dtype=rounded, device="cpu").item(), True
             return self._operand(float(number) if is_float else int(number), NUMBER)
         # As a tensor, a number may change without a new graph.
-        dtype = torch.float32 if self.device.type == "mps" else torch.float64
-        tensor = torch.ones((), dtype=dtype if is_float else torch.int64, device=self.device) * number
+        dtype = widest_float(self.device) if is_float else torch.int64
+        tensor = torch.ones((), dtype=dtype, device=self.device) * number
         return self._operand(tensor if rounded is None else tensor.to(rounded), SHARED)
 
     def _cast(self, call: Call, value: Value) -> list[object] | Refused:

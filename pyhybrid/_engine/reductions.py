@@ -21,6 +21,7 @@ from pyhybrid._planning import journal
 from pyhybrid._planning.plan import ListedPlan, Plan, plan_of_rows
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import tracing, under_transform, untraced
+from pyhybrid._runtime.precision import widest_float
 from pyhybrid.checks import InputError
 
 
@@ -60,7 +61,7 @@ def _unrounded(task: Task, reduction: str) -> Task:
 def _averaged(plan: AnyPlan, sums: Tensor) -> Tensor:
     """Divide each row of fresh sums by its number of terms, in place."""
     if sums.dtype is torch.int64:
-        sums = sums.float() if plan.device.type == "mps" else sums.double()
+        sums = sums.to(widest_float(plan.device))
     key = ("divisors", sums.dtype, sums.ndim)
     return sums.div_(plan.remember(key, lambda: spread(counts(plan).clamp_min(1).to(sums.dtype), sums.ndim)))
 

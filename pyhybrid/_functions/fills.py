@@ -16,6 +16,7 @@ from pyhybrid._kernels.task import Shape
 from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime.modes import tracing, under_transform
+from pyhybrid._runtime.precision import widest_float
 from pyhybrid._tensor.base import H, Hybrid
 from pyhybrid.checks import InputError
 
@@ -57,7 +58,7 @@ def absent(pattern: Pattern, cells: Shape, ndim: int) -> Tensor:
     """Count the absent entries in each cell, as a tensor of `ndim` dims."""
     volume = math.prod([size for size, cell in zip(pattern.shape, cells, strict=True) if cell == 1])
     stored = spread(counts(cell_plan(pattern, cells)), ndim)
-    return volume - stored if volume < 2**63 else float(volume) - stored.double()
+    return volume - stored if volume < 2**63 else float(volume) - stored.to(widest_float(stored.device))
 
 
 def at_entries(plain: Tensor, pattern: Pattern) -> Tensor:

@@ -20,6 +20,7 @@ from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full, Mask, Pattern
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import under_transform
+from pyhybrid._runtime.precision import widest_float
 from pyhybrid._tensor.base import Hybrid
 
 _DENSE: dict[str, Callable[..., Tensor]] = {
@@ -131,7 +132,7 @@ def _dtype(dtype: torch.dtype, reduction: str) -> torch.dtype:
 
 def _widened(values: Tensor, reduction: str) -> Tensor:
     if reduction == "mean" and is_integral(values.dtype):
-        return values.double()
+        return values.to(widest_float(values.device))
     return values.to(accumulator(values.dtype)) if reduction in ("sum", "mean", "mul") else values
 
 
@@ -206,7 +207,7 @@ def _total(bare: Hybrid, fill: Tensor, dims: tuple[int, ...], reduction: str) ->
         # The fill varies along a reduced dim. A sum can still start from all of it and correct the stored entries.
         if reduction not in ("sum", "mean") or not fill.isfinite().all():
             fills.require_small(cells + shape[count:])
-        fill = fill if is_integral(fill.dtype) else fill.to(torch.promote_types(fill.dtype, torch.float64))
+        fill = fill if is_integral(fill.dtype) else fill.to(torch.promote_types(fill.dtype, widest_float(fill.device)))
         repeats = volume // math.prod([fill.shape[dim] for dim in dims])
         total = _of_entries(elementwise.combined(torch.sub, bare, fill), "sum", dims, True, False)
         total = total + _over(fill, dims, "sum") * repeats

@@ -16,6 +16,7 @@ from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
 from pyhybrid._planning.equations import letters, without
+from pyhybrid._runtime.precision import widest_float
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 
@@ -48,7 +49,8 @@ def _finished(sums: Any, function: Callable[[Tensor], Tensor], dims: Dims, keepd
 def _sizes(tensor: HybridTensor[Any], dims: Dims) -> Tensor:
     """Return the number of entries in each group."""
     if tensor._has_fill:
-        return torch.tensor(float(math.prod([tensor.shape[dim] for dim in dims])), dtype=torch.float64)
+        size = float(math.prod([tensor.shape[dim] for dim in dims]))
+        return torch.full((), size, dtype=widest_float(tensor.device), device=tensor.device)
     return entries.count(tensor, dims)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pyhybrid import checks
 from pyhybrid._functions import indexing, matrices, shapes
 from pyhybrid._planning.structures import Pattern
+from pyhybrid._runtime.precision import device_with_float64
 from pyhybrid._tensor.base import CLASSES, H, Hybrid
 from pyhybrid.checks import InputError
 
@@ -29,8 +30,8 @@ def _patches(image: Sequence[int], like: Hybrid, *window: Sizes) -> Hybrid:
     """Return `[pixels, places in a patch, patches]`, with a 1 wherever a patch reads a pixel."""
     pixels = math.prod(image)
     # Counting from 1 leaves 0 for the margin. float64 holds the numbers exactly.
-    numbers = torch.arange(1, pixels + 1, dtype=torch.float64, device=like.device).view(1, *image)
-    read = F.unfold(numbers, *window).long()  # type: ignore[arg-type]
+    numbers = torch.arange(1, pixels + 1, dtype=torch.float64, device=device_with_float64(like.device)).view(1, *image)
+    read = F.unfold(numbers, *window).long().to(like.device)  # type: ignore[arg-type]
     places, patches = read.nonzero().T
     ones = torch.ones(len(places), dtype=like.dtype, device=like.device)
     indices = torch.stack([read[places, patches] - 1, places, patches])

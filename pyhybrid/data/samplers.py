@@ -11,6 +11,7 @@ from pyhybrid._engine.remembering import cached_on
 from pyhybrid._kernels.torch.index import expand
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
+from pyhybrid._runtime.precision import device_with_float64
 from pyhybrid.checks import InputError
 from pyhybrid.sparse import SparseTensor
 
@@ -84,7 +85,7 @@ class _Pairs:
             raise InputError(
                 f"sizes must count the nodes of each graph, {nodes} in all; they add to {self.sizes.sum()}"
             )
-        count = int(self.sizes.double().square().sum())
+        count = int(self.sizes.cpu().double().square().sum())
         remedy = "use KHop, or " + ("pass the sizes of the graphs" if sizes is None else "fewer or smaller graphs")
         memory.require(bytes_each * count, device, f"all {count:,} pairs", remedy)
         #: The search runs on the CPU, wherever the pairs are. It lists three int64 for each.
@@ -198,6 +199,8 @@ class Resistance:
     def __call__(self, A: SparseTensor, sizes: Sizes = None) -> SparseTensor:
         """Return the tuples as `[nodes, nodes]`, of torch's default dtype."""
         edges = _edges(A)
+        if (precise := device_with_float64(A.device)) != A.device:
+            return self(A.to(precise), sizes).to(A.device)
         pairs, nodes = _Pairs(edges, sizes, _BYTES_FOR_A_RESISTANCE), edges.shape[0]
         both = torch.cat([edges.tensor, edges.tensor.flip(0)], 1)
         one = torch.ones((), dtype=torch.float64, device=edges.device)

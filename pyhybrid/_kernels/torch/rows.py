@@ -14,6 +14,7 @@ from pyhybrid._kernels.task import SHARED, Coefficients, Leg, Operands, Task, ki
 from pyhybrid._kernels.walk import Axis, Walk
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import outside_modes
+from pyhybrid._runtime.precision import widest_float
 
 #: For each role, and last for `SHARED`, the row that each term of a block names.
 Terms = list[Tensor]
@@ -97,8 +98,8 @@ def _row_shape(task: Task, leg: Leg) -> tuple[int, int]:
 
 def _start(walk: Walk, task: Task, number: int) -> Tensor:
     dtype = task.accumulator(number)
-    if task.reduction == "sum" and may_drift(walk) and dtype is not torch.int64 and walk.device.type != "mps":
-        dtype = torch.promote_types(dtype, torch.float64)
+    if task.reduction == "sum" and may_drift(walk) and dtype is not torch.int64:
+        dtype = torch.promote_types(dtype, widest_float(walk.device))
     shape = (walk.rows, *_row_shape(task, task.results[number]))
     return torch.full(shape, neutral(task.reduction, dtype), dtype=dtype, device=walk.device)
 
