@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from pyhybrid import use_kernels
 from pyhybrid._runtime import precision
 from tests.devices import counts, standin_memory
 
@@ -37,4 +38,13 @@ def without_float64(device, monkeypatch):
     """Make the stand-in lack float64, as MPS does."""
     monkeypatch.setattr(precision, "WITHOUT_FLOAT64", {*precision.WITHOUT_FLOAT64, device.type})
     with standin_memory.without_float64():
+        yield
+
+
+@pytest.fixture(params=["as CUDA", pytest.param("as MPS", marks=pytest.mark.standin_only)])
+def like_cuda_or_mps(request):
+    """Run a test as it is, and again as on Apple's GPUs: with torch's operators for kernels, and without float64."""
+    if request.param == "as MPS":
+        request.getfixturevalue("without_float64")
+    with use_kernels("torch" if request.param == "as MPS" else "auto"):
         yield

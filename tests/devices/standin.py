@@ -132,8 +132,8 @@ class _HostCall:
         for tensor, host in self.pairs:
             if host is result:  # It was written in place, and perhaps resized.
                 return tensor if _layout(tensor) == _layout(host) else point_at(tensor, host)
-        if self.name.endswith("_"):  # A CPU tensor without dims may be read, but not written.
-            self.refuse(result)
+        if self.name.endswith("_") and not self.name.endswith("__"):
+            self.refuse(result)  # A CPU tensor without dims may be read, but not written.
         return on_device(result)
 
     def refuse(self, tensor):
