@@ -163,7 +163,9 @@ class MaskedTensor(TensorLike[Mask]):
         """
         val = checks.storable(val, self.dtype, "val")
         if val == 0 and self._is_zeroed():
-            return private.lazy_clone(self._values) if self._values.is_cpu else self._values.clone()
+            # torch cannot differentiate a lazy copy of complex numbers.
+            is_lazy = self._values.is_cpu and not self._values.is_complex()
+            return private.lazy_clone(self._values) if is_lazy else self._values.clone()
         mask = spread(self._structure.tensor, self.ndim)
         return torch.where(mask, self._values, self._values.new_full((), val))
 

@@ -79,3 +79,9 @@ def test_a_write_to_the_padding_of_data_reaches_no_result():
     sums = MaskedTensor([[1.0, 2.0], [3.0, 4.0]], [[True, True], [False, False]]).sum(1)
     sums.data[1] = 5
     assert (sums.to_dense().tolist(), sums.add(MaskedTensor([1.0, 1.0])).data.tolist()) == ([3, 0], [4, 1])
+
+
+def test_the_data_of_a_complex_result_has_a_gradient():
+    data = torch.tensor([[1j, 2]], requires_grad=True)
+    MaskedTensor(data, [[True, False]]).sum(1).data.imag.sum().backward()
+    assert data.grad.tolist() == [[1j, 0]]
