@@ -4,7 +4,10 @@ import argparse
 import json
 import os
 import statistics
+import sys
+import traceback
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log each start and stop
@@ -25,7 +28,7 @@ from benchmarks import (
     training,
     vector_products,
 )
-from benchmarks.harness import OURS, Measurement, counts_all_memory, measure
+from benchmarks.harness import OURS, Measurement, Row, counts_all_memory, making_inputs_on, measure
 from benchmarks.inputs import Source
 
 SUITES = (
@@ -54,12 +57,32 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--matrix", **files, help="Matrix Market files, for the sweep")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=2, help="time spent on each row")
+    parser.add_argument("--seconds", type=float, help="time spent on each row (default: 2, or 1 on a GPU)")
+    parser.add_argument("--all-rows", action="store_true", help="on a GPU, also run the rows made for the CPU")
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="leave out peers, such as torch.compile")
     parser.add_argument("--alone", action="store_true", help="time pyhybrid alone, without checking its results")
     parser.add_argument("--all-peers", action="store_true", help="add every peer's time")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.seconds is None:
+        options.seconds = 2 if options.device.type == "cpu" else 1
+    return options
+
+
+def _is_chosen(name: str, options: argparse.Namespace) -> bool:
+    return not options.only or any(text.lower() in name.lower() for text in options.only)
+
+
+def _rows(source: Source, options: argparse.Namespace) -> Iterable[Row]:
+    if options.sweep:
+        if options.device.type != "cpu":
+            torch.set_default_device(options.device)  # The sweep's peers make tensors while they run.
+        return (row for row in sweep.rows(source) if _is_chosen(row.name, options))
+    with making_inputs_on(options.device):
+        rows = [row for suite in SUITES for row in suite.rows(source) if _is_chosen(row.name, options)]
+    if options.device.type == "cpu" or options.all_rows or options.only:
+        return rows
+    return [row for row in rows if row.gpu_target or row.shown_on_gpu]
 
 
 def _milliseconds(seconds: float) -> str:
@@ -84,12 +107,12 @@ def _line(name: str, found: Measurement, verdict: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _print_training_means(ratios: dict[str, float]) -> None:
+def _print_training_means(ratios: dict[str, float], target: float) -> None:
     for variant in training.VARIANTS:
         names = [training.step_name(kind, variant) for kind in training.LAYERS]
         if all(name in ratios for name in names):
             mean = statistics.geometric_mean(ratios[name] for name in names)
-            verdict = f"{training.MEAN_TARGET}×{' missed' if mean < training.MEAN_TARGET else ''}"
+            verdict = f"{target}×{' missed' if mean < target else ''}"
             print(f"| training step, geometric mean, {variant} | | | | | | | | {mean:.1f}× | {verdict} |")
 
 
@@ -98,23 +121,28 @@ def main() -> None:
     options = _options()
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
-    if options.device.type != "cpu":
-        torch.set_default_device(options.device)
+    on_cpu = options.device.type == "cpu"
     source = Source(options.molecules, options.graph, options.matrix)
-
-    def chosen(name: str) -> bool:
-        return not options.only or any(text.lower() in name.lower() for text in options.only)
 
     print(f"torch {torch.__version__}, {pyhybrid.active_kernels(options.device)} kernels on {options.device}, ", end="")
     print(f"{options.threads} threads, molecules from {source.name}, graphs: {', '.join(source.networks)}")
-    if options.device.type == "cpu" and not counts_all_memory():
+    if on_cpu and not counts_all_memory():
         print("On this system, MB counts only torch's allocator.")
     print(f"\n{HEADER}")
     records = []
-    suites = [sweep] if options.sweep else SUITES
-    for row in (row for suite in suites for row in suite.rows(source) if chosen(row.name)):
-        found = measure(row, options.device, options.seconds, options.skip, options.alone)
-        target = row.target if options.device.type == "cpu" else row.gpu_target
+    failed = []
+    for row in _rows(source, options):
+        try:
+            found = measure(row, options.device, options.seconds, options.skip, options.alone)
+        except Exception:  # Time on a GPU is scarce, so the other rows still run.
+            if on_cpu:
+                raise
+            failed.append(row.name)
+            print(f"{row.name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+            continue
+        for name, reason in found.left_out.items():
+            print(f"{row.name}: left out {name}: {reason}", file=sys.stderr)
+        target = row.target if on_cpu else row.gpu_target
         verdict = found.verdict(target, row.fast_enough)
         line = _line(row.name, found, verdict)
         if options.all_peers:
@@ -127,13 +155,15 @@ def main() -> None:
         if options.json:
             options.json.write_text(json.dumps(records, indent=1))
     ratios = {record["name"]: record["ratio"] for record in records if record["ratio"] is not None}
-    _print_training_means(ratios)
+    _print_training_means(ratios, training.MEAN_TARGET if on_cpu else training.GPU_TARGET)
     if options.sweep:
         print("", *sweep.summary(ratios, source), sep="\n")
-    if chosen("limits") and not options.sweep and options.device.type == "cpu":
+    if _is_chosen("limits", options) and not options.sweep and on_cpu:
         print("\n| Limit | Measured | At most |\n|---|--:|--:|")
         for name, value, limit in (*limits.start_up(), *limits.growth(options.device), *training.sampling(source)):
             print(f"| {name} | {value:.2f} | {limit}{' missed' if value > limit else ''} |")
+    if failed:
+        sys.exit(f"These rows failed: {'; '.join(failed)}")
 
 
 main()

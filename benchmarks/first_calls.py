@@ -163,14 +163,14 @@ def _as_plain(result: object) -> Tensor:
     return comparable(result.to_dense() if isinstance(result, SparseTensor) else result)
 
 
-def _row(name: str, build: Callable[[], Workload], target: float) -> Row:
-    return Row(f"first call, {name}", build, target, None, comparable)
+def _row(name: str, build: Callable[[], Workload], target: float, shown_on_gpu: bool = False) -> Row:
+    return Row(f"first call, {name}", build, target, None, comparable, shown_on_gpu=shown_on_gpu)
 
 
 def _products(name: str, graph: Graph) -> Iterator[Row]:
     crowded = graph.edge_index.shape[1] >= _HIGH_DEGREE * graph.num_nodes
-    yield _row(f"A·A, {name}", partial(_square, graph), 2 if crowded else 1.5)
-    yield _row(f"A·A with backward, {name}", partial(_with_backward, graph, False), 1)
+    yield _row(f"A·A, {name}", partial(_square, graph), 2 if crowded else 1.5, shown_on_gpu=True)
+    yield _row(f"A·A with backward, {name}", partial(_with_backward, graph, False), 1, shown_on_gpu=True)
     if on_the_cpu("graphblas"):
         yield _row(f"A·A, min-plus, {name}", partial(_min_plus, graph), 1.5)
     if on_the_cpu("graphblas") or on_the_cpu("scipy"):
@@ -182,9 +182,9 @@ def rows(source: Source) -> Iterator[Row]:
     """Yield the workloads."""
     for name, graph in source.networks.items():
         yield from _products(name, graph)
-    yield _row("padded 1024 × 1024 @", partial(padded_product, 1024, False), 1)
+    yield _row("padded 1024 × 1024 @", partial(padded_product, 1024, False), 1, shown_on_gpu=True)
     yield _row("1024 × 1024 @ with a random mask", partial(padded_product, 1024, True), 1)
-    yield _row("scatter of ten million scalars", partial(scatter, 10_000_000, 700_000), 1)
+    yield _row("scatter of ten million scalars", partial(scatter, 10_000_000, 700_000), 1, shown_on_gpu=True)
 
     def tuples() -> Graph:
         batch = source.batch(128)

@@ -1,5 +1,6 @@
 """Checks that contenders agree, then measures their time and peak memory, and the floor that the hardware sets."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -64,6 +65,8 @@ class Row(NamedTuple):
     fast_enough: float = 0.0
     #: The fewest times that each contender is timed.
     rounds: int = 7
+    #: Whether a run on a GPU takes this row although it has no target there.
+    shown_on_gpu: bool = False
 
 
 class Measurement(NamedTuple):
@@ -79,6 +82,8 @@ class Measurement(NamedTuple):
     peak: int
     peer_peak: int
     memory_limit: int | None = None
+    #: The peers that cannot run on this GPU, and why.
+    left_out: Mapping[str, str] = {}
 
     @property
     def ratio(self) -> float | None:
@@ -191,6 +196,22 @@ def check_agreement(row: Row, contenders: Mapping[str, Contender]) -> Any:
     return result
 
 
+def making_inputs_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make `device` the default. That slows every call of torch's, so nothing is timed under it."""
+    return contextlib.nullcontext() if device.type == "cpu" else device
+
+
+def _failures(contenders: Mapping[str, Contender]) -> dict[str, str]:
+    """Return the errors of the contenders that raise, as when they were built without CUDA."""
+    errors = {}
+    for name, call in contenders.items():
+        try:
+            call()
+        except RuntimeError as error:
+            errors[name] = str(error).partition("\n")[0]
+    return errors
+
+
 def measure(
     row: Row, device: torch.device, seconds: float, skip: Sequence[str] = (), alone: bool = False
 ) -> Measurement:
@@ -200,22 +221,26 @@ def measure(
     """
     torch.manual_seed(0)
     torch.compiler.reset()
-    workload = row.build()
+    with making_inputs_on(device):
+        workload = row.build()
     ours = workload.contenders[OURS]
     peers = {
         name: call
         for name, call in workload.contenders.items()
         if name != OURS and not alone and not any(word in name for word in skip)
     }
+    # A contender may keep state, as a model does its place in the data, so all are called equally often.
+    left_out = {} if device.type == "cpu" else _failures({OURS: ours, **peers})
+    peers = {name: call for name, call in peers.items() if name not in left_out}
     result = check_agreement(row, {OURS: ours, **peers}) if peers else ours()
     written = nbytes(result) if workload.written is None else workload.written
     del result
     if not alone:
         peers.update(workload.yardsticks)
         if not peers:
-            raise ValueError(f"every peer of the row {row.name!r} is skipped")
+            raise ValueError(f"every peer of the row {row.name!r} is skipped, or among the failures {left_out}")
 
-    calls = {OURS: ours, **peers, _FLOOR: _copy_of(workload.read + written, device)}
+    calls = {OURS: ours, **peers, _FLOOR: copy_of(workload.read + written, device)}
     medians = _medians(calls, device, seconds, row.rounds, workload.prepare)
     floor = medians.pop(_FLOOR)
     peer = min(peers, key=medians.__getitem__, default=None)
@@ -224,10 +249,10 @@ def measure(
     peak = peak_bytes(ours, device)
     peer_peak = 0 if peer is None else peak_bytes(peers[peer], device)
     first = medians[OURS] if workload.prepare else _uncached_seconds(ours, device)
-    return Measurement(medians, peer, first, floor, peak, peer_peak, workload.memory_limit)
+    return Measurement(medians, peer, first, floor, peak, peer_peak, workload.memory_limit, left_out)
 
 
-def _copy_of(traffic: int, device: torch.device) -> Contender:
+def copy_of(traffic: int, device: torch.device) -> Contender:
     """Return a copy between existing tensors whose reads and writes add up to `traffic` bytes."""
     source = torch.ones(traffic // 8, dtype=torch.float32, device=device)
     target = torch.zeros_like(source)

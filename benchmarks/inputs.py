@@ -132,4 +132,4 @@ def random_graph(nodes: int, edges: int, skew: float = 1.0) -> Tensor:
 
 def pointers(rows: Tensor, count: int) -> Tensor:
     """Return the CSR pointers of sorted row indices."""
-    return torch.searchsorted(rows, torch.arange(count + 1))
+    return torch.searchsorted(rows, torch.arange(count + 1, device=rows.device))

@@ -26,6 +26,14 @@ def on_the_cpu(package: str) -> Any:
     return installed(package) if torch.get_default_device().type == "cpu" else None
 
 
+def built_for_the_device(package: str) -> Any:
+    """Return torch_scatter or torch_sparse, or None if it is missing or cannot take the inputs."""
+    module = installed(package)
+    if module is None or torch.get_default_device().type == "cpu":
+        return module
+    return None if getattr(torch.ops, package).cuda_version() == -1 else module
+
+
 def csr_name() -> str:
     """Return the name of the library behind torch's CSR products."""
     if torch.get_default_device().type == "cuda":

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.harness import Row, Workload, compiled, forward_only, with_backward, without_padding
 from benchmarks.inputs import Source, pointers
-from benchmarks.peers import installed
+from benchmarks.peers import built_for_the_device, installed
 from benchmarks.sparse_products import CHANNELS
 from pyhybrid import MaskedTensor, SparseTensor, coalesce
 
@@ -29,7 +29,7 @@ def _sparse(source: Source, aggr: str, dim: int, backward: bool) -> Workload:
         "scatter_reduce" if aggr == "max" else "index_add_": plain,
         "torch.compile": compiled(plain),
     }
-    if dim == 1 and (torch_scatter := installed("torch_scatter")):
+    if dim == 1 and (torch_scatter := built_for_the_device("torch_scatter")):
         forms["torch_scatter"] = lambda x: torch_scatter.segment_csr(x, starts, reduce=aggr)
     return (with_backward if backward else forward_only)(forms, torch.randn(X.nnz, CHANNELS))
 

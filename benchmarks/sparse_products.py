@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import Row, Workload, compiled, forward_only, nbytes, with_backward
+from benchmarks.harness import OURS, Row, Workload, compiled, copy_of, forward_only, nbytes, with_backward
 from benchmarks.inputs import Graph, Source, pointers, random_graph
-from benchmarks.peers import comparable, installed, sparse_times_plain
+from benchmarks.peers import built_for_the_device, comparable, sparse_times_plain
 from pyhybrid import SparseTensor, contract, spmm
 from pyhybrid._engine import lookup
 from pyhybrid._planning.structures import Pattern
@@ -24,7 +24,8 @@ def join_and_filter(left: Tensor, right: Tensor, target: Tensor, nodes: int) -> 
     starts = F.pad(torch.bincount(right[0], minlength=nodes).cumsum(0), (1, 0))
     counts = starts.diff().index_select(0, left[1])
     i = torch.repeat_interleave(counts)
-    j = torch.arange(len(i)) + (starts.index_select(0, left[1]) + counts - counts.cumsum(0)).index_select(0, i)
+    shifts = starts.index_select(0, left[1]) + counts - counts.cumsum(0)
+    j = torch.arange(len(i), device=i.device) + shifts.index_select(0, i)
     keys, wanted = left[0].index_select(0, i) * nodes + right[1].index_select(0, j), target[0] * nodes + target[1]
     out = torch.searchsorted(wanted, keys).clamp_(max=len(wanted) - 1)
     kept = (wanted.index_select(0, out) == keys).nonzero()[:, 0]
@@ -51,13 +52,15 @@ def gather_scatter(
         return zeros.scatter_reduce_(0, out[:, None].expand_as(values), values, "amax", include_self=False)
 
     peers = {"index_add_" if aggr == "sum" else "scatter_reduce": plain, "torch.compile": compiled(plain)}
-    if torch_scatter := installed("torch_scatter"):
+    if torch_scatter := built_for_the_device("torch_scatter"):
         peers["torch_scatter"] = lambda x, y: torch_scatter.segment_csr(messages(x, y), starts, reduce=aggr)
     return peers
 
 
-def _tuple_product(source: Source, square: bool, aggr: str, fresh: bool, backward: bool) -> Workload:
-    nodes, edges, tuples = source.batch(128)
+def _tuple_product(
+    source: Source, square: bool, aggr: str, fresh: bool, backward: bool, molecules: int = 128
+) -> Workload:
+    nodes, edges, tuples = source.batch(molecules)
     right, shape = tuples if square else edges, (nodes, nodes)
     x, a = torch.randn(tuples.shape[1], CHANNELS), torch.randn(right.shape[1], CHANNELS)
     warm = SparseTensor(tuples, None, shape), SparseTensor(right, None, shape)
@@ -72,6 +75,14 @@ def _tuple_product(source: Source, square: bool, aggr: str, fresh: bool, backwar
 
     peers = gather_scatter(join_and_filter(tuples, right, tuples, nodes), len(x), aggr)
     return (with_backward if backward else forward_only)({"pyhybrid": ours, **peers}, x, a)
+
+
+def _beside_a_copy(source: Source) -> Workload:
+    """Return X·A on far more than a GPU's cache holds, beside a copy that moves as many bytes as it must."""
+    workload = _tuple_product(source, False, "sum", fresh=False, backward=False, molecules=2048)
+    contenders = {name: workload.contenders[name] for name in (OURS, "index_add_")}
+    copy = copy_of(workload.read + nbytes(contenders[OURS]()), torch.get_default_device())
+    return workload._replace(contenders=contenders, yardsticks={"a copy": copy})
 
 
 def _plan(source: Source, square: bool) -> Workload:
@@ -100,7 +111,7 @@ def _spmm(nodes: int, edges: int, skew: float, backward: bool) -> Workload:
         "index_add_": lambda w, x: torch.zeros_like(x).index_add_(0, row, w[:, None] * x.index_select(0, column)),
         "cuSPARSE" if row.is_cuda else "torch CSR": csr_product(starts32, column32, indices, nodes),
     }
-    if torch_sparse := installed("torch_sparse"):
+    if torch_sparse := built_for_the_device("torch_sparse"):
         matrix = torch_sparse.SparseTensor(row=row, col=column, sparse_sizes=shape, is_sorted=True).fill_cache_()
         forms["torch_sparse"] = lambda w, x: matrix.set_value(w, "coo") @ x
     return (with_backward if backward else forward_only)(forms, torch.randn(len(row)), torch.randn(nodes, 64))
@@ -112,7 +123,9 @@ def csr_product(starts: Tensor, column: Tensor, indices: Tensor, nodes: int) -> 
     flipped = pointers(indices[1][order], nodes).int(), indices[0][order].int()
 
     def matrix(structure: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
-        return torch.sparse_csr_tensor(*structure, weights, (nodes, nodes), check_invariants=False)
+        return torch.sparse_csr_tensor(
+            *structure, weights, (nodes, nodes), device=weights.device, check_invariants=False
+        )
 
     class Product(torch.autograd.Function):
         @staticmethod
@@ -147,9 +160,16 @@ def rows(source: Source) -> Iterator[Row]:
         build = partial(_tuple_product, source, square)
         yield Row(f"{name} onto X, forward", partial(build, "sum", False, False))
         yield Row(f"{name} onto X, with backward", partial(build, "sum", False, True), warm, 2)
-        yield Row(f"{name} onto X, fresh plan, with backward", partial(build, "sum", True, True), fresh)
+        yield Row(
+            f"{name} onto X, fresh plan, with backward",
+            partial(build, "sum", True, True),
+            fresh,
+            shown_on_gpu=not square,
+        )
         yield Row(f"{name} onto X, max, with backward", partial(build, "max", False, True), 8, 2)
         yield Row(f"{name} onto X, the plan alone", partial(_plan, source, square), 10, None, _listed)
+    if torch.get_default_device().type != "cpu":
+        yield Row("X·A onto X, 2,048 molecules, beside a copy", partial(_beside_a_copy, source), None, 0.6)
     for name, graph in (("uniform", (100_000, 1_000_000, 1.0)), ("hubs", (20_000, 400_000, 3.0))):
         yield Row(f"spmm, scalar weights, {name}, forward", partial(_spmm, *graph, False), 1)
         yield Row(f"spmm, scalar weights, {name}, with backward", partial(_spmm, *graph, True), 2, 1)

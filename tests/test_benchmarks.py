@@ -207,3 +207,19 @@ def test_the_matrix_products_of_a_call_are_found():
     linear, x = torch.nn.Linear(3, 5), torch.ones(7, 3, requires_grad=True)
     products = matrix_products.recorded(lambda: linear(x).sum().backward())
     assert sorted(products) == [(5, 7, 3), (7, 3, 5), (7, 5, 3)]
+
+
+def test_off_the_cpu_a_peer_that_raises_is_left_out_and_nothing_is_timed_under_a_default_device(monkeypatch):
+    def lacking():
+        raise RuntimeError("Not compiled with CUDA support")
+
+    def build():
+        x = torch.ones(2)
+        return Workload(
+            {OURS: lambda: defaults.append(torch.get_default_device()) or x, "peer": x.clone, "old": lacking}, 8
+        )
+
+    defaults = []
+    monkeypatch.setattr(harness, "peak_bytes", lambda *_: 0)
+    found = harness.measure(Row("", build, canonical=lambda x: int(x.is_meta)), torch.device("meta"), 0)
+    assert (found.peer, found.left_out, set(defaults)) == ("peer", {"old": "Not compiled with CUDA support"}, {CPU})
