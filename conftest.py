@@ -3,14 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import pyhybrid
-
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
 
 # These import optional packages, and have no examples to run.
 collect_ignore = ["pyhybrid/_kernels/torch/scatter.py", "pyhybrid/_kernels/triton"]
@@ -25,6 +19,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
     config.addinivalue_line("markers", "cpu_only: has no effect")
+    config.addinivalue_line("markers", "standin_only: needs what only the stand-in can count or refuse")
+    config.addinivalue_line("markers", "cuda_only: needs a real GPU")
     on_device = config.getoption("device") is not None
     if on_device and config.args_source is not pytest.Config.ArgsSource.ARGS:
         config.args = [str(_DEVICE_TESTS)]
@@ -35,6 +31,21 @@ def pytest_configure(config):
         collect_ignore.append(str(_DEVICE_TESTS))
         # Triton reads this when it is imported. Its interpreter runs the GPU kernels on CPU tensors.
         os.environ["TRITON_INTERPRET"] = "1"
+        _seed_hypothesis()
+
+
+def _seed_hypothesis():
+    from hypothesis import HealthCheck, settings  # The device tests run without it.
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,10 +5,8 @@ from pyhybrid import use_kernels
 from pyhybrid._runtime import precision
 from tests.devices import counts, standin_memory
 
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "standin_only: needs what only the stand-in can count or refuse")
-    config.addinivalue_line("markers", "cuda_only: needs a real GPU")
+# It rests on private parts of the pinned torch and Triton, which a machine with a GPU need not have.
+collect_ignore = ["standin.py"]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,7 +20,7 @@ def device(pytestconfig):
     """The device to move inputs to. It is never the default, so a `device=` that the library forgets shows."""
     if pytestconfig.getoption("device") == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
-    from tests.devices import standin  # It rests on private parts of the pinned torch.
+    from tests.devices import standin
 
     return standin.install()
 
@@ -47,4 +45,4 @@ def like_cuda_or_mps(request):
     if request.param == "as MPS":
         request.getfixturevalue("without_float64")
     with use_kernels("torch" if request.param == "as MPS" else "auto"):
-        yield
+        yield request.param

@@ -40,3 +40,11 @@ def check(name, args):
             raise NotImplementedError(f"{name} with {args[4]!r} is not implemented for {args[0].dtype} on CUDA")
         if torch.are_deterministic_algorithms_enabled() and (args[4] == "prod" or name == "index_reduce"):
             raise RuntimeError(f"{name} with {args[4]!r} does not have a deterministic implementation on CUDA")
+
+
+def unstable_sort(values, *, stable=None, dim=-1, descending=False):
+    """Sort with ties in reverse order. The CPU keeps their order even if it is not asked to, and CUDA need not."""
+    if not values.ndim:
+        return tuple(values.sort())
+    ordered, positions = values.flip(dim).sort(stable=True, dim=dim, descending=descending)
+    return ordered, values.shape[dim] - 1 - positions

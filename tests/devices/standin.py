@@ -1,19 +1,21 @@
 """A stand-in for a GPU, `standin:0`, which runs torch's CPU kernels on host memory.
 
 Like CUDA, it refuses mixed devices and `.numpy()`, and autograd runs its backward passes on a thread of their own. It
-reports launches and waits to `counts`. It shows nothing of speed, streams or races, and it lacks `torch.sparse`,
-autocast and `torch.compile`. A process cannot get rid of it again, so it runs only `tests/devices`.
+reports launches and waits to `counts`. Triton's kernels are compiled for sm_90, and run on `tests.emulator`.
+
+It shows nothing of speed or streams, and it lacks `torch.sparse`, autocast and `torch.compile`. A process cannot get
+rid of it again, so it runs only `tests/devices`.
 """
 
 import contextlib
 import functools
-import os
 import weakref
 
 import torch
 from torch.utils import backend_registration
 
 from pyhybrid._kernels.choice import BACKENDS
+from tests import emulator
 from tests.devices import counts, cuda_rules
 from tests.devices.standin_memory import NAME, as_on_cpu, is_on_device, on_device, on_host, point_at
 
@@ -30,7 +32,7 @@ def install():
     _register_operators()
     _register_pinning()
     _allow_copies_of_storages()
-    _launch_triton_on_host()
+    emulator.install(on_launch=_note_triton_launch)
     BACKENDS["triton"] = BACKENDS["triton"]._replace(devices=(*BACKENDS["triton"].devices, NAME))
     return torch.device(NAME, 0)
 
@@ -93,6 +95,8 @@ def _run(operator, /, *args, **kwargs):
             counts.wait(name)
         if _has_number_for_tensor(operator, args):
             operator = operator.overloadpacket
+        if name == "sort" and not kwargs.get("stable") and "values" not in kwargs:
+            operator = cuda_rules.unstable_sort
         call = _HostCall(name)
         return call.lifted(operator(*map(call.lowered, args), **{key: call.lowered(x) for key, x in kwargs.items()}))
 
@@ -189,16 +193,3 @@ def _note_triton_launch(arguments):
     if any(isinstance(argument, torch.Tensor) and not is_on_device(argument) for argument in arguments):
         raise ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?) ({counts.place()})")
     counts.launch("triton")
-
-
-def _launch_triton_on_host():
-    os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime.interpreter import InterpretedFunction
-
-    interpret = InterpretedFunction.run
-
-    def run(function, *arguments, **options):
-        _note_triton_launch(arguments)
-        return interpret(function, *[on_host(x) if is_on_device(x) else x for x in arguments], **options)
-
-    InterpretedFunction.run = run
