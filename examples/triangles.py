@@ -42,8 +42,8 @@ def simple_graph(edges: Tensor, nodes: int) -> SparseTensor:
 
 def count_triangles(A: SparseTensor) -> Tensor:
     """Return each node's exact count. Each of a node's triangles closes two of its edges."""
-    ones = A.with_values(torch.ones(A.nnz, dtype=torch.float64, device=A.device))
-    return contract("ik,kj->ij", ones, ones, onto=ones).sum(1) / 2
+    ones = A.with_values(torch.ones(A.nnz, dtype=torch.int64, device=A.device))
+    return contract("ik,kj->ij", ones, ones, onto=ones).sum(1) // 2
 
 
 class TriangleGNN(nn.Module):
@@ -98,7 +98,7 @@ def train(model: nn.Module, A: SparseTensor, counts: Tensor, roots: Tensor, args
 def mean_error(model: nn.Module, A: SparseTensor, counts: Tensor, roots: Tensor, batch_size: int) -> float:
     """Return the mean absolute error on `roots`, in triangles."""
     rank, count = place()
-    total = counts.new_zeros(())
+    total = torch.zeros((), device=counts.device)
     for batch in roots.split(batch_size)[rank::count]:
         total += (model(subgraphs(A, SAMPLER, batch)) - counts[batch]).abs().sum()
     return summed(total).item() / len(roots)
@@ -110,7 +110,7 @@ def error_from_degrees(A: SparseTensor, counts: Tensor, known: Tensor, held_out:
     seen = degrees[known].unique()
     medians = torch.stack([counts[known][degrees[known] == degree].median() for degree in seen])
     nearest = torch.bucketize(degrees[held_out], (seen[:-1] + seen[1:]) / 2)
-    return (medians[nearest] - counts[held_out]).abs().mean().item()
+    return (medians[nearest] - counts[held_out]).abs().float().mean().item()
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -125,7 +125,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--batch-size", type=positive, default=128, help="roots in a step, on all processes (default: %(default)s)")
     add("--lr", type=length, default=5e-3, help="the learning rate at its peak (default: %(default)s)")
     add("--seed", type=int, default=0, help="fixes the graph, split, weights and batches (default: %(default)s)")
-    add("--device", type=device, default="cpu", help="cpu, cuda or cuda:NUMBER (default: %(default)s)")
+    add("--device", type=device, default="cpu", help="cpu, cuda, cuda:NUMBER or mps (default: %(default)s)")
     args = parser.parse_args(argv)
     if args.columns and args.file is None:
         parser.error("--columns describes a file; name one")
