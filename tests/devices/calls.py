@@ -71,8 +71,8 @@ _FOR_EVERY_KIND = _lines("""
     a.var(1, correction=0), a.std(1, correction=0), a.detach().var(1), a.var(), X.var(2)
     a.logsumexp(1), a.softmax(1), a.log_softmax(1), F.softmin(a, 1), X.softmax(2)
     a.reduce("sum", 1, empty=7.0), a.reduce("max", 1)
-    a.sort(1), a.argsort(0), a.topk(2), X.sort(2), a.keep_topk(2)
-    a.median(1), a.median(), a.quantile(0.3, 1), a.quantile(v.detach().sigmoid(), 0)
+    a.sort(1), a.argsort(0), a.topk(2).values, X.sort(2), a.keep_topk(2)
+    a.median(1).values, a.median(), a.quantile(0.3, 1), a.quantile(v.detach().sigmoid(), 0)
     a.cumsum(1), a.cumprod(1), X.cumsum(2)
     a.norm(), a.norm(1, dim=1), torch.linalg.norm(X, dim=2), torch.linalg.vector_norm(a, torch.inf, 1)
     torch.linalg.matrix_norm(a), F.normalize(a, dim=1), F.cosine_similarity(a, b)
@@ -110,7 +110,9 @@ _FOR_EVERY_KIND = _lines("""
     F.cross_entropy(a, index, label_smoothing=0.1, reduction="none")
 """)
 
+# Among equal fill values, CUDA's topk and median may pick other positions than the CPU's.
 _WITHOUT_A_FILL = _lines("""
+    a.topk(2).indices, a.median(1).indices
     contract("ik,kj->ij", X, Y, onto=X), contract("ij,j->i", X, m, aggr="max", empty=-1.0)
     contract("ij,j->i", X, m, product=lambda x, y: torch.relu(x + 0.5 * y))
     contract("ij,j->i", X, m, product=lambda x, y: x.cumsum(-1) * y)
@@ -154,6 +156,7 @@ _MASKED = _lines("""
     MaskedTensor(m), MaskedTensor(cube, keep, padvalue=3.0), MaskedTensor(m, keep.tolist())
     MaskedTensor.from_list([m, m[:2]]), MaskedTensor.from_lengths(cube, index), MaskedTensor.from_lengths(m, [1] * 4)
     MaskedTensor.from_lengths(cube, index).to_list(), X.fullmask, X.fullnegmask, X.fill_masked(2.0)
+    MaskedTensor.from_torch_masked(a.detach().to_torch_masked())
     (Z := X.detach().clone()).fill_masked_(2.0), Z.data
     X.sum(1).unpooling(1, Y), a.to_sparse(), MaskedTensor.from_lengths(cube, index).lengths()
     mamamm(X, 1, Y, 1, keep[0]), mamamm(T, 2, T, 1, T.mask)

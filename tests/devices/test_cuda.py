@@ -63,10 +63,10 @@ def test_saving(device, kind, tmp_path):
     assert torch.equal(torch.load(tmp_path / "X.pt", map_location="cpu"), X)
 
 
-@pytest.mark.parametrize("layout", ["coo", "csr"])
-def test_torchs_own_sparse_tensors(device, layout):
+def test_torchs_own_sparse_tensors(device):
     def there_and_back(A):
-        return getattr(SparseTensor, f"from_torch_sparse_{layout}")(getattr(A, f"to_torch_sparse_{layout}")())
+        coo, csr = A.to_torch_sparse_coo(), A.to_torch_sparse_csr()
+        return SparseTensor.from_torch_sparse_coo(coo), SparseTensor.from_torch_sparse_csr(csr)
 
     agree(there_and_back, device, sample((6, 6)).build("sparse"), order=0)
 

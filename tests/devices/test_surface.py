@@ -10,15 +10,20 @@ import torch
 import pyhybrid
 from pyhybrid import MaskedTensor, SparseTensor
 from pyhybrid._functions.dispatch import OPERATIONS
+from tests.conftest import require
 from tests.devices.calls import CALLS, KINDS, NAMES, inputs
 from tests.devices.comparison import agree
 from tests.test_references import ELEMENTWISE, dtype_for, invoke, spellings
 
-MORE_ELEMENTWISE = dict.fromkeys(
-    ["arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "conj_physical", "fix", "i0"], (1, ())
-) | dict.fromkeys(["arctan2", "bitwise_left_shift", "bitwise_right_shift", "logaddexp2", "nextafter"], (2, ()))
-#: These need what only a real device has, or a package that is not required. `test_cuda.py` has some of them.
-ELSEWHERE = {"cuda", "pin_memory"}
+MORE_UNARY = "arccos arccosh arcsin arcsinh arctan arctanh conj_physical fix i0"
+MORE_BINARY = "arctan2 bitwise_left_shift bitwise_right_shift logaddexp2 nextafter"
+MORE_ELEMENTWISE = dict.fromkeys(MORE_UNARY.split(), (1, ())) | dict.fromkeys(MORE_BINARY.split(), (2, ()))
+#: These touch no tensor, are tested under another name, or need a build of torch_sparse for the device.
+EXEMPT = """
+    InputError fusion_report is_coalesced
+    Subgraphs log_sigmoid multi_head_attention_forward
+    from_torch_sparse to_torch_sparse
+    """
 
 
 @pytest.mark.parametrize(("kind", "source"), [(kind, source) for kind in KINDS for source in CALLS[kind]])
@@ -46,9 +51,15 @@ def _invoked(function, extra, *operands):
     return invoke(function, operands, extra)
 
 
+def test_scipy_gets_a_copy_on_the_host(device):
+    require("scipy")
+    A = inputs("sparse")["a"]
+    assert torch.equal(SparseTensor.from_scipy(A.to(device).to_scipy()), A)
+
+
 def test_no_public_name_is_left_out():
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
-    covered = {*re.findall(r"\w+", tests), *ELEMENTWISE}
+    covered = {*re.findall(r"\w+", tests), *ELEMENTWISE, *EXEMPT.split()}
     functions = {re.sub("^(special|linalg)_", "", function.__name__) for function in OPERATIONS}
     methods = {
         name for kind in (SparseTensor, MaskedTensor) for name in dir(kind) if callable(getattr(kind, name, None))
