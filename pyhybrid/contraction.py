@@ -16,8 +16,8 @@ from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._engine.ordering import plain_labels, plain_product
 from pyhybrid._engine.recording import Argument
 from pyhybrid._engine.remembering import cached_on
-from pyhybrid._engine.shortcuts import MOST_VALUES, shortcut_of
-from pyhybrid._kernels.task import Shape
+from pyhybrid._engine.shortcuts import is_small, shortcut_of
+from pyhybrid._kernels.task import OUT, Shape
 from pyhybrid._planning.equations import operand_names, parse, result_shape
 from pyhybrid._planning.planner import roles_of
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
@@ -73,24 +73,26 @@ def contract(
     """
     checks.instance(equation, str, "equation")
     names = operand_names(len(operands))
+    given = [onto, *operands]
     shapes: list[Shape | None] = []
-    plain, given = [], []
-    for name, operand in zip(names, (onto, *operands), strict=True):
+    plain = []
+    for role, operand in enumerate(given):
         if isinstance(operand, HybridTensor):
             shapes.append(operand._structure.shape)
+            plain.append(False)
         elif isinstance(operand, Tensor):
-            operand = checks.tensor(operand, name)
+            given[role] = checks.tensor(operand, names[role])
             shapes.append(tuple(operand.shape))
-        elif operand is None and name == "onto":
+            plain.append(True)
+        elif operand is None and role == OUT:
             shapes.append(None)
+            plain.append(False)
         else:
             raise InputError(
-                f"{name} must be a SparseTensor, a MaskedTensor or a Tensor, got a {type(operand).__name__}"
+                f"{names[role]} must be a SparseTensor, a MaskedTensor or a Tensor, got a {type(operand).__name__}"
             )
-        plain.append(isinstance(operand, Tensor))
-        given.append(operand)
     rule = Rule.of(aggr, product, score, empty)
-    return multiply(parse(equation, tuple(shapes), tuple(plain)), given[1:], names, given[0], rule, return_sparse)
+    return multiply(parse(equation, tuple(shapes), tuple(plain)), given[1:], names, given[OUT], rule, return_sparse)
 
 
 class Rule(NamedTuple):
@@ -133,9 +135,11 @@ class Rule(NamedTuple):
 
     def values_of(self, operand: Operand) -> Tensor | None:
         """Return an operand's values, unless its fill value would mean something else than leaving entries out."""
-        if isinstance(operand, Tensor):
+        if not isinstance(operand, HybridTensor):
             return operand
-        if operand._has_fill and not self.is_linear:
+        if operand._fill is None:
+            return operand._values
+        if not self.is_linear:
             raise InputError(
                 "an operand has a fill value, and only a sum of products counts that. For the stored entries alone, as "
                 "for a graph's edges, call .with_fill(None) on it; for every position to count, call .to_masked()"
@@ -211,7 +215,7 @@ def _small_values(operands: Sequence[Any], rule: Rule) -> list[Tensor] | None:
     found = []
     for operand in operands:
         values = rule.values_of(operand)
-        if values is None or values.numel() > MOST_VALUES or (values is not operand and operand._has_fill_tensor):
+        if values is None or not is_small(values) or (values is not operand and operand._has_fill_tensor):
             return None
         found.append(values)
     return found
@@ -237,9 +241,9 @@ def _posed(
 
 
 def _structure(operand: Operand, labels: str) -> AnyStructure:
-    if isinstance(operand, Tensor):
-        return Full(tuple(operand.shape[: len(labels)]), operand.device)
-    return operand._structure
+    if isinstance(operand, HybridTensor):
+        return operand._structure
+    return Full(tuple(operand.shape[: len(labels)]), operand.device)
 
 
 def _kind_of_result(factors: Sequence[Factor], out: str, return_sparse: bool, rule: Rule) -> type[AnyStructure]:

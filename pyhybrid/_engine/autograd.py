@@ -35,7 +35,7 @@ def run(plan: AnyPlan, task: Task, operands: Operands, backend: Kernels | None =
     if len(task.reads) < len(operands):
         operands = [values if number in task.reads else None for number, values in enumerate(operands)]
     if not is_transformed:
-        return _Reduce.apply(_Call(plan, task, backend), *operands)
+        return _apply_reduce(_Call(plan, task, backend), *operands)
     if any(isinstance(values, Tensor) and private.is_opaque_to_functions(values) for values in operands):
         return in_torch.reduce_rows(plan.walk(task.role), task, operands)
     # A tracer sees no kernel, so it gets torch's own operations.
@@ -93,6 +93,9 @@ class _Reduce(torch.autograd.Function):
             call = _Call(call.plan, call.task, choice.plain_torch())
             tensors = (*tensors[:-1], *backward.recomputed(ctx.saved, tensors, call.again))
         return None, *backward.gradients(ctx.saved, tensors, upstreams, call.again)
+
+
+_apply_reduce = private.direct_apply(_Reduce)
 
 
 class _BatchInfo(NamedTuple):

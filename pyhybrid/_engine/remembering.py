@@ -1,13 +1,16 @@
 """Caches what follows from structures on those structures."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from pyhybrid._planning import journal
 from pyhybrid._planning.structures import AnyStructure, Full, Structure
 from pyhybrid._runtime.cache import Cache
-from pyhybrid._runtime.modes import outside_modes, tracing
+from pyhybrid._runtime.modes import outside_modes, tracing, untraced
 
 T = TypeVar("T")
 
@@ -27,6 +30,8 @@ def derived(function: Callable[..., T], *arguments: Any) -> T:
 
 def derived_for_real(function: Callable[..., T], *arguments: Any, known: T | None = None) -> T:
     """Like `derived`, also while tracing. `known` is the result, if the caller happens to have it."""
+    if torch.compiler.is_dynamo_compiling():
+        return untraced(functools.partial(derived_for_real, known=known), function, *arguments)
 
     def build(key: Hashable, structures: list[Structure]) -> T:
         if not structures:
@@ -56,9 +61,11 @@ def _cached(name: Hashable, arguments: Sequence[Any], build: Callable[[Hashable,
             parts.append(argument)
     key = tuple(parts)
     if objects:
-        return objects[0].cache.get(
-            key, lambda: build(key, objects), *objects[1:], keep=lambda value: _is_young(value, objects)
-        )
+        cache, partners = objects[0].cache, objects[1:]
+        entry = cache.find(key, partners)
+        if entry is not None:
+            return entry.value
+        return cache.get(key, lambda: build(key, objects), *partners, keep=lambda value: _is_young(value, objects))
     small = math.prod([math.prod(one.shape) for one in arguments if isinstance(one, Full)]) <= 4096
     return _PLAIN.get(key, lambda: build(key, objects)) if small else outside_modes(build, key, objects)
 

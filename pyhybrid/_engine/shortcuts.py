@@ -16,7 +16,13 @@ from pyhybrid._kernels.task import Task
 from pyhybrid._planning.structures import AnyStructure
 
 #: The most values in an operand. Beyond that a shortcut would save little, and be one more holder of a large plan.
-MOST_VALUES = 1 << 18
+_MOST_VALUES_ON_THE_CPU = 1 << 18
+_MOST_VALUES_ELSEWHERE = 1 << 26
+
+
+def is_small(values: Tensor) -> bool:
+    """Tell whether a product of such an operand is worth a shortcut."""
+    return values.numel() <= (_MOST_VALUES_ON_THE_CPU if values.is_cpu else _MOST_VALUES_ELSEWHERE)
 
 
 class Shortcut(NamedTuple):

@@ -17,12 +17,16 @@ def reduce_rows(
     """Run a task that has riders, given what runs one without."""
     by_rows, pools = _in_two_steps(task)
     results = reduce(walk, by_rows, operands)
-    rows = walk.sizes[task.role]
-    pointers = torch.arange(2, dtype=index_dtype(rows), device=walk.device) * rows
-    whole = Walk(SHARED, (walk.shapes[task.role], ()), walk.device, rows, pointers, (None,), rows)
+    whole = walk.remember("all rows", lambda: _of_all_rows(walk)) if isinstance(walk, Walk) else _of_all_rows(walk)
     for number, pool in pools.items():
         (results[number],) = reduce(whole, pool, [results[number]])
     return results
+
+
+def _of_all_rows(walk: Walk | Stream) -> Walk:
+    rows = walk.sizes[walk.role]
+    pointers = torch.arange(2, dtype=index_dtype(rows), device=walk.device) * rows
+    return Walk(SHARED, (walk.shapes[walk.role], ()), walk.device, rows, pointers, (None,), rows)
 
 
 @per_task

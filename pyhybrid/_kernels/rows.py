@@ -8,7 +8,7 @@ from torch import Tensor
 from pyhybrid._kernels import gemm, riders
 from pyhybrid._kernels.choice import Kernels
 from pyhybrid._kernels.stream import Stream
-from pyhybrid._kernels.task import NUMBER, Operands, Task
+from pyhybrid._kernels.task import Operands, Task
 from pyhybrid._kernels.walk import Walk
 from pyhybrid._runtime import memory, private
 from pyhybrid.checks import InputError, same_device
@@ -38,12 +38,10 @@ def reduce_rows(kernels: Kernels, walk: Walk | Stream, task: Task, operands: Ope
 
 def _check(walk: Walk | Stream, task: Task, operands: Operands) -> None:
     """Refuse operands that are not what the task was made for, as after an assignment to their `.data`."""
-    for number in task.reads:
-        leg, values = task.operands[number], operands[number]
-        if leg.role == NUMBER:
-            continue
+    for number, leg, width in task.tensors_read:
+        values = operands[number]
         assert isinstance(values, Tensor)
-        if values.numel() != walk.sizes[leg.role] * task.width(leg) or values.dtype is not leg.dtype:
+        if values.numel() != walk.sizes[leg.role] * width or values.dtype is not leg.dtype:
             raise InputError(
                 f"values of shape {list(values.shape)} and dtype {values.dtype} do not fit their indices or mask, "
                 f"which need {[*walk.shapes[leg.role], *leg.shape]} and {leg.dtype}; were they changed in place?"

@@ -90,7 +90,7 @@ class Task:
 
     MEASURED: ClassVar[tuple[str, ...]] = ()
 
-    @property
+    @functools.cached_property
     def role(self) -> int:
         """The role whose rows are written."""
         return self.results[0].role
@@ -106,6 +106,12 @@ class Task:
         if isinstance(self.message, Coefficients):
             return tuple(range(len(self.operands)))
         return tuple(sorted({int(node.datum) for node in expression.ordered(self.roots) if node.operation == "read"}))
+
+    @functools.cached_property
+    def tensors_read(self) -> tuple[tuple[int, Leg, int], ...]:
+        """The number, leg and width of those of them that are tensors."""
+        legs = [(number, self.operands[number]) for number in self.reads]
+        return tuple([(number, leg, self.width(leg)) for number, leg in legs if leg.role != NUMBER])
 
     @functools.cached_property
     def roles(self) -> tuple[int, ...]:

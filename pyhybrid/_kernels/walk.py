@@ -84,7 +84,7 @@ class Walk:
         """The number of rows in each role."""
         return tuple(math.prod(shape) for shape in self.shapes)
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         """The number of rows to write."""
         return self.sizes[self.role]

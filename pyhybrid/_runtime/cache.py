@@ -9,7 +9,7 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -105,7 +105,7 @@ class Cache:
         # Another thread may have been faster, and both should go on with the same object.
         return (self.find(key, partners) or self.store(key, partners, value)).value
 
-    def find(self, key: Hashable, partners: tuple[object, ...]) -> _Entry | None:
+    def find(self, key: Hashable, partners: Sequence[object]) -> _Entry | None:
         """Return the entry for `key` and these very partners, if there is one, and note its use."""
         entry = self.entries.get((key, *map(id, partners)) if partners else (key,))
         if entry is None or (partners and not entry.is_current()):

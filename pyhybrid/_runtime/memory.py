@@ -30,8 +30,8 @@ def empty(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.device
     NumPy does, makes it a fifth of that.
     """
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    real = type(tensor) is torch.Tensor and not torch.compiler.is_dynamo_compiling()
-    if real and tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu and private.has_storage(tensor) and not tracing():
+    real = tensor.is_cpu and type(tensor) is torch.Tensor and not torch.compiler.is_dynamo_compiling()
+    if real and tensor.nbytes >= _HUGE_PAGES_FROM and private.has_storage(tensor) and not tracing():
         start = tensor.data_ptr() & -mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
     return tensor

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -56,6 +56,11 @@ def modes_disabled() -> Iterator[None]:
 def forward_mode_enabled() -> contextlib.AbstractContextManager[None]:
     """Let a block take forward derivatives, even inside an autograd function."""
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return a function's `apply` without the Python around it, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def autograd_setting() -> tuple[object, ...]:

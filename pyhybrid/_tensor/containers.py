@@ -12,6 +12,9 @@ from pyhybrid._runtime.modes import outside_modes
 from pyhybrid._runtime.private import in_search_of_outputs, pytree
 
 
+_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+
+
 class _Template:
     """Everything about a tensor but its values. Two are equal if they share their entries."""
 
@@ -63,7 +66,9 @@ def register(kind: type) -> None:
         serialized_type_name=f"{kind.__module__}.{kind.__qualname__}",
         flatten_with_keys_fn=_flatten_with_keys,
     )
-    if kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__:
+    # A subclass with its own way of pickling may restore other entries than the plans are for.
+    own = [vars(base) for base in kind.__mro__[:-1] if not base.__module__.startswith("pyhybrid.")]
+    if not any(_PICKLING & names.keys() for names in own):
         ForkingPickler.register(kind, _with_plans)
 
 
