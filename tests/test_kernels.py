@@ -46,12 +46,6 @@ def test_a_missing_back_end_says_how_to_install_it(monkeypatch):
         pass
 
 
-def test_torch_scatter_serves_devices_without_fused_kernels():
-    require("torch_scatter")
-    script = "import sys, pyhybrid; sys.modules['triton'] = None; print(pyhybrid.active_kernels('cuda'))"
-    assert run(script) == "torch_scatter"
-
-
 def test_the_torch_scatter_back_end_calls_both_packages_also_in_backward(monkeypatch):
     calls = []
     for package, name in ((require("torch_sparse"), "matmul"), (require("torch_scatter"), "segment_coo")):
@@ -177,3 +171,17 @@ def test_a_few_terms_among_many_rows(kernels):
         out = spmm(A, 1, x)
         close(out, torch.zeros(3000, 3).index_add(0, rows, x[columns]))
         close(torch.autograd.grad(out, x, torch.ones(3, 3000).T)[0], A.sum(0)[:, None].expand(-1, 3))
+
+
+def test_a_build_of_torch_scatter_for_the_cpu_is_passed_over_on_a_gpu():
+    require("torch_scatter")
+    script = """
+import sys, warnings, torch, pyhybrid
+sys.modules["triton"] = None
+import torch_scatter
+torch.ops.torch_scatter.cuda_version = lambda: {}
+with warnings.catch_warnings(record=True) as caught:
+    print(pyhybrid.active_kernels("cuda"), pyhybrid.active_kernels("cuda:1"), len(caught))
+"""
+    assert run(script.format(-1)) == "torch torch 1"
+    assert run(script.format(12080)) == "torch_scatter torch_scatter 0"

@@ -120,7 +120,9 @@ class Structure(Traveller):
             other = self._like(copy(self.tensor))
             other.receive(self.belongings(with_plans).moved(copy, lambda part: part._copied(place, copy, True)))
             # An operand that has yet to move keeps a plan only while this one lives.
-            other._kept = self if self.is_partner and with_plans else None
+            if self.is_partner and with_plans:
+                other._kept = self
+                other.is_partner = True
             return other
 
         # Tensors that share a structure share its copy too, but a data set must not keep GPU memory alive.

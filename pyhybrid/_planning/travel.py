@@ -98,12 +98,13 @@ class Traveller:
         return build()
 
     def _label(self, key: Hashable, partners: Sequence[Any]) -> Hashable:
-        def anywhere(part: object) -> object:
-            if isinstance(part, tuple):
-                return tuple(map(anywhere, part))
-            return "here" if isinstance(part, torch.device) and part == self.device else part
+        return _placeless(key, self.device), *[partner.lineage for partner in partners]
 
-        return anywhere(key), *[partner.lineage for partner in partners]
+
+def _placeless(part: object, device: torch.device) -> object:
+    if isinstance(part, tuple):
+        return tuple([_placeless(item, device) for item in part])
+    return "here" if isinstance(part, torch.device) and part == device else part
 
 
 class Parcel(NamedTuple):

@@ -11,7 +11,6 @@ from pyhybrid._planning.travel import Belongings
 from pyhybrid._runtime.modes import outside_modes
 from pyhybrid._runtime.private import in_search_of_outputs, pytree
 
-
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 
 
