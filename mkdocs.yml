@@ -13,7 +13,7 @@ nav:
   - Switching: [switching.md, pygho.md]
   - Tensors: [construction.md, interop.md, operators.md, entries.md, metadata.md, semantics.md]
   - Networks: [training.md, messages.md, cookbook.md, layers.md, data.md, vectors.md, examples.md]
-  - Running: [kernels.md, pytorch.md, benchmarks.md]
+  - Running: [kernels.md, gpu.md, pytorch.md, benchmarks.md]
   - reference.md
   - design.md
 plugins:

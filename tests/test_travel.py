@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from pyhybrid import MaskedTensor, SparseTensor, clear_caches, contract
+from pyhybrid import MaskedTensor, SparseTensor, clear_caches, contract, use_kernels
 from pyhybrid._planning import planner, travel
 from pyhybrid._planning.paths import PathPlan
 
@@ -135,6 +135,27 @@ def test_a_file_cannot_name_what_unpacks_plans():
     file.seek(0)
     with pytest.raises(pickle.UnpicklingError, match="Belongings"):
         torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "equation", ["ik,kj->ij", "ki,jk->ji", "bik,bkj->bij", "ikl,lkj->ij", "ijk,kl->ijl", "ik,kj->j"]
+)
+@pytest.mark.parametrize("is_restricted", [False, True])
+def test_the_cpu_and_a_device_put_the_terms_in_one_order(equation, is_restricted):
+    """Otherwise the bits of a step would depend on whether a worker had planned it."""
+    target, *operands = [
+        SparseTensor(torch.randint(6, (len(labels), 6 ** len(labels) // 2)), None, (6,) * len(labels))._structure
+        for labels in planner.roles_of(equation)
+    ]
+
+    def terms(kernels):
+        with use_kernels(kernels):
+            plan, _ = planner.build(equation, [target if is_restricted else None, *operands])
+            walks = [plan.walk(role) for role in range(3)]
+        columns = [walk.column(role).tolist() for walk in walks for role in range(3) if role != walk.role]
+        return columns, [(walk.starts().tolist(), walk.longest) for walk in walks]
+
+    assert terms("numba") == terms("torch")
 
 
 class Reduced(MaskedTensor):
