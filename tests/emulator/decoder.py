@@ -45,13 +45,12 @@ class _Decoder:
 
     def code(self):
         labels = {}
-        for self._statement in self._kernel.statements:
-            if self._statement.opcode == "label":
-                labels[self._statement.operands[0]] = len(self._instructions)
+        for statement in [*self._kernel.statements, ptx.Statement("ret", ())]:
+            self._statement = statement
+            if statement.opcode == "label":
+                labels[statement.operands[0]] = len(self._instructions)
             else:
-                self._decode(self._statement.opcode, list(self._statement.operands))
-        self._statement = ptx.Statement("ret", ())
-        self._append(Instruction(flow=Flow.EXIT))
+                self._decode(statement.opcode, list(statement.operands))
         for instruction, source in zip(self._instructions, self._sources, strict=True):
             if instruction.flow == Flow.BRANCH:
                 instruction.target = labels[source.operands[0]]

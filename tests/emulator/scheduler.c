@@ -72,8 +72,8 @@ static void run_program(Launch *launch, Warp *warps) {
         barrier = run_to_barrier(warps);
         for (int number = 1; number < launch->warps; number++) {
             int other = run_to_barrier(warps + number);
-            if (other != barrier)
-                fail(warps + number, launch->code + (other > barrier ? other : barrier), 0, "a barrier that warps miss");
+            int missed = barrier == EXITED ? other : barrier;
+            if (other != barrier) fail(warps + number, launch->code + missed, 0, "a barrier that warps miss");
         }
     } while (barrier != EXITED && !launch->fault);
 }
