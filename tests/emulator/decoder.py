@@ -93,7 +93,7 @@ class _Decoder:
             self._emit(opcode, [*_base_and_offset(address), *ptx.items(values)])
         elif name == "mov":
             self._move(modifiers[-1], *map(ptx.items, operands))
-        elif "f16x2" in opcode:
+        elif "16x2" in opcode:
             self._in_halves(opcode, operands)
         else:
             self._emit(opcode, operands)
@@ -117,7 +117,7 @@ class _Decoder:
             self._emit(f"unpack.b{_type(type_name).bits // parts}", sources + targets)
 
     def _in_halves(self, opcode, operands):
-        """Run an instruction on pairs of 16-bit floats as two."""
+        """Run an instruction on pairs of 16-bit values as two."""
         target, *sources = operands
         if opcode.startswith("cvt"):
             halves = [[sources[1]], [sources[0]]]
