@@ -8,7 +8,7 @@ import torch
 
 from pyhybrid._kernels.expression import NARROW
 from pyhybrid._kernels.task import NUMBER, Leg, Task, neutral
-from pyhybrid._kernels.triton.row_loop import Items, RowLoop, Variant
+from pyhybrid._kernels.triton.row_loop import Items, RowLoop, Terms, Variant
 from pyhybrid._kernels.triton.tiling import Extent, sums_channels, sums_heads, written_axes
 from pyhybrid._kernels.triton.writer import CHANNELS, HEADS, TERMS, TYPES, Writer, all_of, counting, filled
 
@@ -29,6 +29,9 @@ class Body:
         self.tiling = tiling = variant.tiling
         self.writer = writer = Writer(variant.index_dtype)
         self._is_final = variant.items in (Items.ROWS, Items.PLACED_ROWS)
+        # A thread loads interleaved components one by one. Vectors of another operand would lie in other lanes.
+        legs = (*task.results, *task.operands)
+        self._allows_vectors = not any(leg.axis != NARROW and leg.components > 1 and not leg.planar for leg in legs)
         writer.given |= dict.fromkeys(f"result{number}" for number in range(len(task.results)))
         for number in task.reads:
             writer.given[f"operand{number}"] = "tl.int64" if task.operands[number].role == NUMBER else None
@@ -55,7 +58,7 @@ class Body:
         return digit
 
     def _block(self, dim: int, start: str, width: int, size: str) -> Block:
-        numbers = self.writer.named(f"{start} + {counting(dim, width)}")
+        numbers = self.writer.named(f"{start} + {counting(dim, width, self._allows_vectors)}")
         return Block(numbers, None if size.isdigit() else self.writer.named(f"{numbers} < {size}"))
 
     def channels_from(self, axis: int, start: str, width: int) -> Block:
@@ -81,7 +84,7 @@ class Body:
 
     def shape(self, channels: int) -> tuple[int, ...]:
         """Return that of a whole tile."""
-        return self.tiling.rows, self.tiling.terms, self.tiling.heads.width, channels
+        return channels, self.tiling.heads.width, self.tiling.tile_terms, self.tiling.rows
 
     def _place(self, leg: Leg, row: str, heads: Block, channels: Block, component: int) -> tuple[str, list[str | None]]:
         """Return the expression for a tile's offsets in a tensor, and the conditions for them to be in a row."""
@@ -97,16 +100,20 @@ class Body:
             within, stride = f"({within} * {size} + {block.numbers})", f"{stride} * {size}"
         return f"({row}.to(tl.int64) * ({stride}) + {within})", [block.inside for _, block in dims]
 
-    def load(self, number: int, dtype: torch.dtype, heads: Block, channels: Block, component: int = 0) -> str:
+    def load(
+        self, number: int, dtype: torch.dtype, terms: Terms, heads: Block, channels: Block, component: int = 0
+    ) -> str:
         """Return the variable of an operand's tile."""
-        leg, loop = self.task.operands[number], self.loop
-        offsets, inside = self._place(leg, loop.rows[leg.role], heads, channels, component)
-        live = all_of(loop.exists if loop.is_per_row(leg.role) else loop.allowed, *inside)
+        leg = self.task.operands[number]
+        if self.loop.is_per_row(leg.role):
+            terms = self.loop.own
+        offsets, inside = self._place(leg, terms.rows[leg.role], heads, channels, component)
+        live = all_of(terms.allowed, *inside)
         conversion = " != 0" if dtype is torch.bool else f".to({TYPES[dtype]})"
         return self.writer.named(f"tl.load(operand{number} + {offsets}, {live}, 0){conversion}")
 
     def new_total(self, dtype: torch.dtype, axis: int) -> str:
-        """Return the variable of a running result. Each of a row's terms in flight has its own."""
+        """Return the variable of a running result. Each of a tile's terms has its own."""
         start = neutral(self.task.reduction, dtype)
         return self.writer.named(filled(start, dtype, self.shape(self.tiling.channels[axis].width)))
 
@@ -137,7 +144,7 @@ class Body:
         self.writer.line(f"tl.store(result{number} + {offsets}, {total}, {all_of(self.loop.is_written, *inside)})")
 
     def _over_terms(self, total: str, dtype: torch.dtype) -> str:
-        if self.tiling.terms == 1:
+        if self.tiling.tile_terms == 1:
             return total
         reduced = f"tl.{self.task.reduction}({total}, {TERMS}, keep_dims=True)"
         if self.task.reduction == "sum" or not dtype.is_floating_point:

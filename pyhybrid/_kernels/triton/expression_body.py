@@ -6,11 +6,11 @@ from pyhybrid._kernels.expression import NARROW, Kind, Node, ordered
 from pyhybrid._kernels.operations import OPERATIONS, Scope, spelled_out
 from pyhybrid._kernels.task import NUMBER, Task
 from pyhybrid._kernels.triton.body import Block, Body
-from pyhybrid._kernels.triton.row_loop import Variant
+from pyhybrid._kernels.triton.row_loop import Terms, Variant
 from pyhybrid._kernels.triton.writer import CHANNELS, TYPES, all_of, filled
 
 # A sum in a fixed order is unrolled. Over 1,024 channels at once, it would take minutes to compile.
-_WIDEST_ORDERED_SUM = 32
+_WIDEST_ORDERED_SUM = 128
 
 
 def compares_terms(task: Task) -> bool:
@@ -27,25 +27,34 @@ class ExpressionBody(Body):
         channels = [self.own_channels(axis) for axis in range(len(task.channels))]
         totals = [self.new_total(task.accumulator(number), leg.axis) for number, leg in enumerate(task.results)]
         with self.own_heads() as heads:
-            scope = _Tile(self, heads, channels)
-            for node in ordered(roots, scope.is_given):
-                if scope.is_invariant(node):
-                    scope.value(node)
-            with self.loop.terms():
-                for total, root in zip(totals, roots, strict=True):
-                    self.take(total, scope.value(root), all_of(self.loop.allowed, heads.inside))
+            row = _Tile(self, self.loop.own, heads, channels)
+            nodes = ordered(roots, row.is_given)
+            for node in filter(row.is_invariant, nodes):
+                row.value(node)
+            with self.loop.steps() as tiles:
+                scopes = [_Tile(self, terms, heads, channels) for terms in tiles]
+                # All of a step's loads come first, so that they are in flight together.
+                for scope in scopes:
+                    scope.values |= row.values
+                    for node in nodes:
+                        if node.operation == "read":
+                            scope.value(node)
+                for scope in scopes:
+                    for total, root in zip(totals, roots, strict=True):
+                        self.take(total, scope.value(root), all_of(scope.terms.allowed, heads.inside))
         for number, (total, leg) in enumerate(zip(totals, task.results, strict=True)):
             self.store(number, total, heads, channels[leg.axis])
 
 
 class _Tile(Scope[str]):
-    """The variables that hold one step's values, at one block of the heads and of each axis's channels."""
+    """The variables that hold one tile's values, at one block of the heads and of each axis's channels."""
 
-    def __init__(self, body: Body, heads: Block, channels: list[Block]) -> None:
+    def __init__(self, body: Body, terms: Terms, heads: Block, channels: list[Block]) -> None:
         super().__init__()
         self.body = body
         self.task = body.task
         self.named = body.writer.named
+        self.terms = terms
         self.heads = heads
         self.channels = channels
 
@@ -73,11 +82,11 @@ class _Tile(Scope[str]):
         if node.operation == "sum":
             return self._sum_of_blocks(node)
         if node.operation == "row":
-            return self.named(f"{body.loop.rows[number]}.to(tl.int64)")
+            return self.named(f"{self.terms.rows[number]}.to(tl.int64)")
         if node.operation == "size":
             return self.named(f"{filled(0, dtype)} + {body.sizes[number]}")
         if self.task.operands[number].role != NUMBER:
-            return body.load(number, dtype, self.heads, self.channels[node.axis])
+            return body.load(number, dtype, self.terms, self.heads, self.channels[node.axis])
         # A float comes as its bits, since Triton would round it to float32.
         word = f"({filled(0, torch.int64)} + operand{number})"
         conversion = ".to(tl.float64, bitcast=True)" * (node.kind is Kind.REAL)
@@ -100,13 +109,17 @@ class _Tile(Scope[str]):
     def _across(self, tile: str, axis: int) -> str:
         if not compares_terms(self.task):
             return self.named(f"tl.sum({tile}, {CHANNELS}, keep_dims=True)")
-        # The order of a longer sum depends on how the compiler lays the tile out.
-        width = self._summed_width(axis)
-        tile = self.named(f"tl.broadcast_to({tile}, {self.body.shape(width)})")
-        while width > 1:
-            width //= 2
-            tile = self.named(f"tl.sum(tl.reshape({tile}, {(*self.body.shape(width), 2)}), {CHANNELS + 1})")
-        return tile
+        # The order of a sum of more than two depends on how the compiler lays the tile out.
+        shape = self.body.shape(self._summed_width(axis))
+        levels = shape[CHANNELS].bit_length() - 1
+        in_pairs = (2,) * levels + shape[CHANNELS + 1 :]
+        tile = self.named(f"tl.reshape(tl.broadcast_to({tile}, {shape}), {in_pairs})")
+        for dim in reversed(range(levels)):
+            tile = self.named(f"tl.sum({tile}, {dim}, keep_dims=True)")
+        # A narrow tile that is reshaped loses its layout, and its users would fetch theirs through shared memory. So
+        # the sum goes back to all channels, and a max picks it.
+        tile = self.named(f"tl.reshape(tl.broadcast_to({tile}, {in_pairs}), {shape})")
+        return self.named(f"tl.max({tile}, {CHANNELS}, keep_dims=True)")
 
     def _sum_of_blocks(self, node: Node) -> str:
         body, (summand,), axis = self.body, node.arguments, int(node.datum)
@@ -116,7 +129,7 @@ class _Tile(Scope[str]):
         with body.writer.loop(body.sizes[axis], width) as start:
             channels = list(self.channels)
             channels[axis] = body.channels_from(axis, start, width)
-            block = _Tile(body, self.heads, channels)
+            block = _Tile(body, self.terms, self.heads, channels)
             block.values = narrow
             body.writer.line(f"{total} += {block._inside(block.value(summand), axis)}")
         return self._across(total, axis)

@@ -41,6 +41,15 @@ class Variant(NamedTuple):
     index_dtype: torch.dtype
 
 
+class Terms(NamedTuple):
+    """The variables of a tile of terms."""
+
+    #: For each role, the row that each term names.
+    rows: dict[int, str]
+    #: Which terms count.
+    allowed: str
+
+
 class RowLoop:
     """Finds a tile's rows when it is made. Its attributes name variables of the kernel."""
 
@@ -55,10 +64,8 @@ class RowLoop:
         self.exists = named(f"{item} < {writer.number('count')}")
         self._zeros = named(f"{item} * 0")
         row, self._low = self._row_and_start(variant.items, item)
-        #: For each role, the row that each term names. Those of other roles than its own are set in the loop.
-        self.rows = {SHARED: self._zeros, task.role: row}
-        #: Inside the loop, which terms count.
-        self.allowed = ""
+        #: What all terms of a row have in common.
+        self.own = Terms({SHARED: self._zeros, task.role: row}, self.exists)
         self._bases = dict.fromkeys(self._roles, self._zeros)
         self._start, candidates = self._candidates(row)
 
@@ -72,7 +79,9 @@ class RowLoop:
         if variant.items is Items.PLACED_ROWS:
             self.is_written = named(f"{candidates} > 0")
             self.target = self._loaded("listed_rows", item, self.is_written)
-        self._reached = named(filled(False, torch.bool, (self._tiling.rows, self._tiling.terms, 1, 1)))
+        self._reached = None
+        if task.reduction in ("max", "min") and set(self._form.masked) - {task.role}:
+            self._reached = named(filled(False, torch.bool, (1, 1, self._tiling.tile_terms, self._tiling.rows)))
 
     def _loaded(self, array: str, position: str, condition: str) -> str:
         writer = self._writer
@@ -127,36 +136,40 @@ class RowLoop:
             rows[role] = self._writer.named(f"{row} + {along} * {self._writer.number(f'{axis}_stride{role}')}")
 
     @contextlib.contextmanager
-    def terms(self) -> Iterator[None]:
-        """Repeat a block for each step."""
+    def steps(self) -> Iterator[list[Terms]]:
+        """Repeat a block for each step. It gets the terms of each of the step's tiles."""
+        writer, tiling = self._writer, self._tiling
+        with writer.loop(writer.named(f"tl.max({self._count})"), tiling.terms) as step:
+            yield [self._terms(f"{step} + {start}") for start in range(0, tiling.terms, tiling.tile_terms)]
+
+    def _terms(self, first: str) -> Terms:
         writer, form = self._writer, self._form
-        with writer.loop(writer.named(f"tl.max({self._count})"), self._tiling.terms) as step:
-            slot = writer.named(f"{step} + {counting(TERMS, self._tiling.terms)}")
-            allowed = writer.named(f"{slot} < {self._count}")
-            term, rows = writer.named(f"{self._low} + {slot}"), dict(self._bases)
-            if form.axes is not None:
-                coordinates, term = self._positions("inner", form.axes[1], term, has_rest=form.listed)
-                for axis, along in coordinates.items():
-                    self._advance(rows, axis, along)
-            if form.listed:
-                position = writer.named(f"{self._start} + {term}")
-                for role, row in rows.items():
-                    is_stored = form.columns[role] is not None
-                    listed = self._loaded(f"column{role}", position, allowed) if is_stored else position
-                    rows[role] = writer.named(f"{row} + {listed}")
-            # No mask's load depends on another's, so all are in flight together.
-            flags = [f"({self._flag(role, row, allowed)})" for role, row in rows.items() if role in form.masked]
-            self.allowed = writer.named(" & ".join([allowed, *flags]))
-            self.rows |= rows
-            writer.line(f"{self._reached} |= {self.allowed}")
-            yield
+        slot = writer.named(f"{first} + {counting(TERMS, self._tiling.tile_terms)}")
+        allowed = writer.named(f"{slot} < {self._count}")
+        term, rows = writer.named(f"{self._low} + {slot}"), dict(self._bases)
+        if form.axes is not None:
+            coordinates, term = self._positions("inner", form.axes[1], term, has_rest=form.listed)
+            for axis, along in coordinates.items():
+                self._advance(rows, axis, along)
+        if form.listed:
+            position = writer.named(f"{self._start} + {term}")
+            for role, row in rows.items():
+                is_stored = form.columns[role] is not None
+                listed = self._loaded(f"column{role}", position, allowed) if is_stored else position
+                rows[role] = writer.named(f"{row} + {listed}")
+        # No mask's load depends on another's, so all are in flight together.
+        flags = [f"({self._flag(role, row, allowed)})" for role, row in rows.items() if role in form.masked]
+        allowed = writer.named(" & ".join([allowed, *flags]))
+        if self._reached is not None:
+            writer.line(f"{self._reached} |= {allowed}")
+        return Terms(self.own.rows | rows, allowed)
 
     def is_per_row(self, role: int) -> bool:
         """Tell whether all terms of a row name the same row in a role."""
         return role in (self._role, SHARED, NUMBER)
 
     def reached(self) -> str:
-        """After the loop, return the expression for which rows had a term."""
-        if not set(self._form.masked) - {self._role}:
+        """After the loop, return the expression for which rows of a max or min had a term."""
+        if self._reached is None:
             return f"{self._count} > 0"
         return f"tl.max({self._reached}.to(tl.int32), {TERMS}, keep_dims=True) > 0"

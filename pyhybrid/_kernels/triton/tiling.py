@@ -1,6 +1,6 @@
-"""Spreads a task over a GPU's programs. A tile is `[rows, terms, heads, channels]`, and a step takes one.
+"""Spreads a task over a GPU's programs. A tile is `[channels, heads, terms, rows]`, and a step takes one or a few.
 
-A program is one warp unless its rows are very long or wide. So it needs no barrier, and waits for no other's rows.
+A program is one warp unless its rows are very long or wide. So it waits for no other warp's rows.
 The sizes follow from the H100's registers and latencies, and from the compiled code. None was timed on a GPU.
 """
 
@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from pyhybrid._kernels.expression import NARROW, ordered
-from pyhybrid._kernels.task import NUMBER, Task, per_task
+from pyhybrid._kernels.task import NUMBER, SHARED, Leg, Task, per_task
 
 _LANES = 32
 #: The registers of a thread that hold operands and totals. Addresses and intermediate values take as many again.
@@ -21,6 +21,8 @@ _WIDEST_WITH_SUMS = 1024
 _MOST_SLOTS = 4 * _LANES
 # Few choices, so that batches of slightly different shapes share their kernels.
 _TERMS_IN_FLIGHT = (2, 8, 32, 128)
+# Each of a step's tiles repeats the body's code.
+_MOST_TILES = 4
 _STEPS_FOR_MORE_WARPS = 64
 _WARPS_OF_LONG_ROWS = 4
 
@@ -51,11 +53,19 @@ class Tiling(NamedTuple):
     """The shape of a task's tiles."""
 
     rows: int
+    #: How many of a row's terms a step takes.
     terms: int
     heads: Extent
     #: One for each axis.
     channels: tuple[Extent, ...]
     warps: int
+    #: The tiles that a step's terms are spread over.
+    tiles: int = 1
+
+    @property
+    def tile_terms(self) -> int:
+        """How many of a row's terms one tile holds."""
+        return self.terms // self.tiles
 
     @staticmethod
     def of(task: Task, usual: int, longest: int) -> "Tiling":
@@ -66,18 +76,57 @@ class Tiling(NamedTuple):
         if longest <= 1 or task.reduction == "mul":
             return whole
         if whole.warps == 1 and usual >= _STEPS_FOR_MORE_WARPS * slots:
-            return whole._replace(rows=1, terms=slots * _WARPS_OF_LONG_ROWS, warps=_WARPS_OF_LONG_ROWS)
-        terms = min(max(count for count in _TERMS_IN_FLIGHT if count <= max(usual, 2)), slots)
-        return whole._replace(rows=slots // terms, terms=terms)
+            slots *= _WARPS_OF_LONG_ROWS
+            return _with_terms(task, whole._replace(rows=slots, warps=_WARPS_OF_LONG_ROWS), slots)
+        if slots == 1:
+            return whole._replace(terms=2, tiles=2) if _has_room_for_two(task, whole) else whole
+        terms = max(count for count in _TERMS_IN_FLIGHT if count <= max(usual, 2))
+        return _with_terms(task, whole, min(terms, slots))
+
+
+def _with_terms(task: Task, whole: Tiling, terms: int) -> Tiling:
+    """Trade a tiling's rows for up to so many terms of each."""
+    tile_slots = min(whole.rows, _most_slots(task, whole, terms))
+    tiles = min(whole.rows // tile_slots, terms, _MOST_TILES)
+    tile_terms = min(terms // tiles, tile_slots)
+    return whole._replace(rows=tile_slots // tile_terms, terms=tile_terms * tiles, tiles=tiles)
+
+
+def _most_slots(task: Task, whole: Tiling, terms: int) -> int:
+    """Return the most rows times terms of a tile whose values need not move between lanes in the loop.
+
+    Triton gives each load of at least one value for each lane a layout of its own, and converts between them through
+    shared memory. It repeats a smaller load in the layout that needs it. So all but the widest loads must be smaller.
+    """
+    fewer_than_lanes = _LANES * whole.warps // 2
+    if max(task.channels) > 1:
+        is_loaded_by_head = any(leg.per_head and leg.axis == NARROW for leg in _legs(task))
+        return max(fewer_than_lanes // whole.heads.width, 1) if is_loaded_by_head else fewer_than_lanes
+    if task.heads > 1:
+        return fewer_than_lanes
+    # Only the rows' own loads are smaller here, unless each tile has one term of a row.
+    return _LANES if terms <= _MOST_TILES else fewer_than_lanes * terms
+
+
+def _has_room_for_two(task: Task, whole: Tiling) -> bool:
+    """Tell whether a second term fits beside a full tile. It shares the totals, and the row's own operands."""
+    each = whole.heads.width * max(extent.width for extent in whole.channels) / (_LANES * whole.warps)
+    loaded = [leg for leg in _legs(task) if leg.role not in (task.role, SHARED)]
+    registers = sum(leg.components * (1 if leg.axis == NARROW else max(each, 1)) for leg in loaded)
+    return 2 * registers * task.dtype.itemsize / 4 <= _REGISTERS
+
+
+def _legs(task: Task) -> list[Leg]:
+    """Return those of the tensors that the kernel writes or reads."""
+    return [leg for leg in (*task.results, *[task.operands[number] for number in task.reads]) if leg.role != NUMBER]
 
 
 @per_task
 def _filled_with_rows(task: Task) -> Tiling:
     """Return the largest tile that the registers hold, with one term for each row."""
     nodes = ordered(task.roots)
-    legs = [leg for leg in (*task.results, *[task.operands[number] for number in task.reads]) if leg.role != NUMBER]
     is_narrow = max(task.channels) == 1
-    tiles = sum(leg.components for leg in legs if is_narrow or leg.axis != NARROW) + len(nodes) // 8
+    tiles = sum(leg.components for leg in _legs(task) if is_narrow or leg.axis != NARROW) + len(nodes) // 8
     each = _REGISTERS * 4 // (task.dtype.itemsize * max(tiles, 1))
     values = _LANES * _power_of_two_up_to(min(max(each, 1), 16))
 

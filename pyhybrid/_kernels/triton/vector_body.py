@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from pyhybrid._kernels.task import Coefficients, Entry, Task
 from pyhybrid._kernels.triton.body import Block, Body
-from pyhybrid._kernels.triton.row_loop import Variant
+from pyhybrid._kernels.triton.row_loop import Terms, Variant
 from pyhybrid._kernels.triton.tiling import sums_channels
 from pyhybrid._kernels.triton.writer import all_of
 
@@ -24,14 +24,12 @@ class VectorBody(Body):
         totals = [self.new_total(task.dtype, axis) for _ in range(task.results[0].components)]
         count = len(task.message.magnitudes())
         self._magnitudes = [writer.named(f"tl.load({writer.array('magnitudes')} + {n})") for n in range(count)]
-        with self.own_heads() as heads, self._channels(axis) as channels, self.loop.terms():
-            factors = [
-                [self.load(number, task.dtype, heads, channels, component) for component in range(leg.components)]
-                for number, leg in enumerate(task.operands)
-            ]
-            live = all_of(self.loop.allowed, heads.inside, channels.inside)
-            for written, entries in itertools.groupby(task.message.outline(), lambda entry: entry.components[0]):
-                self.take(totals[written], self._sum(entries, factors), live)
+        with self.own_heads() as heads, self._channels(axis) as channels, self.loop.steps() as tiles:
+            loaded = [self._factors(terms, heads, channels) for terms in tiles]
+            for terms, factors in zip(tiles, loaded, strict=True):
+                live = all_of(terms.allowed, heads.inside, channels.inside)
+                for written, entries in itertools.groupby(task.message.outline(), lambda entry: entry.components[0]):
+                    self.take(totals[written], self._sum(entries, factors), live)
         for component, total in enumerate(totals):
             self.store(0, total, heads, channels, component)
 
@@ -43,6 +41,14 @@ class VectorBody(Body):
                 yield self.channels_from(axis, start, extent.width)
         else:
             yield self.own_channels(axis)
+
+    def _factors(self, terms: Terms, heads: Block, channels: Block) -> list[list[str]]:
+        """Load each component of each operand."""
+        dtype = self.task.dtype
+        return [
+            [self.load(number, dtype, terms, heads, channels, component) for component in range(leg.components)]
+            for number, leg in enumerate(self.task.operands)
+        ]
 
     def _sum(self, entries: Iterable[Entry], factors: list[list[str]]) -> str:
         total = None

@@ -13,8 +13,9 @@ TYPES = {
     torch.float32: "tl.float32",
     torch.float64: "tl.float64",
 }
-#: The dims of a tile.
-ROWS, TERMS, HEADS, CHANNELS = range(4)
+#: The dims of a tile. Triton gives neighbouring lanes the first dims, unless it sees that another is contiguous. In
+#: this order, strided loads are laid out as contiguous ones are, and neighbouring lanes read from the same row.
+CHANNELS, HEADS, TERMS, ROWS = range(4)
 
 
 class Writer:
@@ -76,9 +77,12 @@ def filled(value: float, dtype: torch.dtype, shape: tuple[int, ...] = (1, 1, 1, 
     return f"tl.full({shape}, {number}, {TYPES[dtype]})"
 
 
-def counting(dim: int, count: int) -> str:
+def counting(dim: int, count: int, allows_vectors: bool = True) -> str:
     """Return the expression for 0, 1, ... along one dim of a tile."""
-    return f"tl.arange(0, {count})[{', '.join(':' if other == dim else 'None' for other in range(4))}]"
+    numbers = f"tl.arange(0, {count})"
+    if count > 1 and not allows_vectors:
+        numbers = f"tl.max_contiguous({numbers}, 1)"
+    return f"{numbers}[{', '.join(':' if other == dim else 'None' for other in range(4))}]"
 
 
 def all_of(*conditions: str | None) -> str:
