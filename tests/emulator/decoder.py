@@ -45,13 +45,12 @@ class _Decoder:
 
     def code(self):
         labels = {}
-        for self._statement in self._kernel.statements:
-            if self._statement.opcode == "label":
-                labels[self._statement.operands[0]] = len(self._instructions)
+        for statement in [*self._kernel.statements, ptx.Statement("ret", ())]:
+            self._statement = statement
+            if statement.opcode == "label":
+                labels[statement.operands[0]] = len(self._instructions)
             else:
-                self._decode(self._statement.opcode, list(self._statement.operands))
-        self._statement = ptx.Statement("ret", ())
-        self._append(Instruction(flow=Flow.EXIT))
+                self._decode(statement.opcode, list(statement.operands))
         for instruction, source in zip(self._instructions, self._sources, strict=True):
             if instruction.flow == Flow.BRANCH:
                 instruction.target = labels[source.operands[0]]
@@ -94,7 +93,7 @@ class _Decoder:
             self._emit(opcode, [*_base_and_offset(address), *ptx.items(values)])
         elif name == "mov":
             self._move(modifiers[-1], *map(ptx.items, operands))
-        elif "f16x2" in opcode:
+        elif "16x2" in opcode:
             self._in_halves(opcode, operands)
         else:
             self._emit(opcode, operands)
@@ -118,7 +117,7 @@ class _Decoder:
             self._emit(f"unpack.b{_type(type_name).bits // parts}", sources + targets)
 
     def _in_halves(self, opcode, operands):
-        """Run an instruction on pairs of 16-bit floats as two."""
+        """Run an instruction on pairs of 16-bit values as two."""
         target, *sources = operands
         if opcode.startswith("cvt"):
             halves = [[sources[1]], [sources[0]]]
