@@ -15,7 +15,12 @@ _WIDEST_ORDERED_SUM = 128
 
 def compares_terms(task: Task) -> bool:
     """Tell whether another kernel must find this one's terms again bit for bit, or this one another's."""
-    return task.reduction in ("max", "min") or any(node.operation == "equal" for node in ordered(task.roots))
+    return task.reduction in ("max", "min") or any(map(_may_find_a_term, ordered(task.roots)))
+
+
+def _may_find_a_term(node: Node) -> bool:
+    """An extremum is compared with its terms, and a product counts its zeros. A clamp's bound is neither."""
+    return node.operation == "equal" and not any(one.operation == "constant" and one.datum for one in node.arguments)
 
 
 class ExpressionBody(Body):
