@@ -96,7 +96,7 @@ PRODUCTS = {
     "attention": attention,
     "convolution": convolution,
     "hubs": hubs,
-    **{f"largest distance, {width}": partial(largest_distance, width) for width in (12, 200)},
+    **{f"largest distance, {width}": partial(largest_distance, width) for width in (12, 500)},
     **{
         f"elementary, {_name(dtype)}": partial(a_times_x, (2,), (2,), dtype=dtype, product=_elementary)
         for dtype in (torch.float32, torch.float64)
