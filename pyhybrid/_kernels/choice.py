@@ -130,8 +130,9 @@ def _load(request: str, device: torch.device) -> Kernels:
 
 @functools.cache
 def after(name: str, device: torch.device) -> Kernels:
-    """Return the best back end for `device` other than `name`, for the dtypes that that one lacks."""
-    return _best([other for other in BACKENDS if other != name], device)
+    """Return the next best back end for `device` after `name`, for what that one cannot do."""
+    names = list(BACKENDS)
+    return _best(names[names.index(name) + 1 :], device)
 
 
 def plain_torch() -> Kernels:

@@ -19,7 +19,12 @@ def compares_terms(task: Task) -> bool:
 
 
 def _may_find_a_term(node: Node) -> bool:
-    """An extremum is compared with its terms, and a product counts its zeros. A clamp's bound is neither."""
+    """An extremum is compared with its terms, and a product counts its zeros. A clamp's bound is neither.
+
+    A softmax subtracts the largest score. Beyond 1e9, a last digit of difference would overflow the exponential.
+    """
+    if node.operation == "exp":
+        return node.arguments[0].operation == "subtract"
     return node.operation == "equal" and not any(one.operation == "constant" and one.datum for one in node.arguments)
 
 
