@@ -8,6 +8,7 @@ import pyhybrid
 
 # These import optional packages, and have no examples to run.
 collect_ignore = ["pyhybrid/_kernels/torch/scatter.py", "pyhybrid/_kernels/triton"]
+collect_ignore += ["tests/emulator", "tests/binaries.py", "tests/compiled_kernels.py"]
 
 _DEVICE_TESTS = Path(__file__).resolve().parent / "tests" / "devices"
 
@@ -18,7 +19,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
-    config.addinivalue_line("markers", "cpu_only: has no effect")
     config.addinivalue_line("markers", "standin_only: needs what only the stand-in can count or refuse")
     config.addinivalue_line("markers", "cuda_only: needs a real GPU")
     on_device = config.getoption("device") is not None

@@ -12,8 +12,6 @@ from tests.emulator import KernelFault  # noqa: E402
 from tests.emulator.decoder import decoded  # noqa: E402
 from tests.emulator.machine import Program  # noqa: E402
 
-pytestmark = pytest.mark.cpu_only
-
 
 def emulate(body, tensor, warps=1, shared_bytes=16):
     """Run PTX in which `%r0` is the thread, `%rd0` the tensor's address, and `%rd1` that of the thread's four bytes."""

@@ -6,6 +6,7 @@ samples. Elementwise values come from torch; which of them are known comes from 
 
 import operator
 import random
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -114,6 +115,7 @@ UNARY = """
     isnan isneginf isposinf leaky_relu lgamma log log10 log1p log2 logical_not logit logsigmoid mish nan_to_num neg
     negative ones_like positive rad2deg real reciprocal relu relu6 round rsqrt selu sgn sigmoid sign signbit silu sin
     sinc sinh softplus softshrink softsign sqrt square tan tanh tanhshrink trunc zeros_like detach
+    arccos arccosh arcsin arcsinh arctan arctanh conj_physical fix i0
     """
 BINARY = """
     add sub subtract rsub __rsub__ mul multiply div divide true_divide floor_divide __floordiv__ __rdiv__ __rfloordiv__
@@ -121,6 +123,7 @@ BINARY = """
     greater_equal gt hypot isclose le less less_equal logaddexp logical_and logical_or logical_xor lt max maximum min
     minimum ne not_equal pow remainder xlogy
     __and__ __rand__ __eq__ __mod__ __or__ __pow__ __rmod__ __ror__ __rpow__ __rxor__ __xor__
+    arctan2 logaddexp2 nextafter bitwise_left_shift bitwise_right_shift __lshift__ __rlshift__ __rshift__ __rrshift__
     """
 TERNARY = "addcdiv addcmul clamp clip lerp"
 ELEMENTWISE = {name: (count, ()) for count, names in enumerate([UNARY, BINARY, TERNARY], 1) for name in names.split()}
@@ -129,7 +132,7 @@ OPERATORS = "add sub mul truediv floordiv mod pow and_ or_ xor eq ne lt le gt ge
 
 
 def dtype_for(name):
-    if any(word in name for word in ("bitwise", "and", "or__", "or_", "xor")) and "floor" not in name:
+    if any(word in name for word in ("bitwise", "shift", "and", "or__", "or_", "xor")) and "floor" not in name:
         return torch.int64
     return torch.complex128 if name == "imag" else torch.float64
 
@@ -452,8 +455,24 @@ def test_selecting_works_if_pyg_was_imported_first():
     assert run(script) == "[3, 4] [[2], [4]]"
 
 
+#: The functions that other files compare with their references.
+ELSEWHERE = {
+    "test_matrices.py": "addmm block_diag diagonal kron tril triu",
+    "test_methods.py": "allclose count_nonzero equal one_hot softmin",
+    "test_order.py": "argsort cumprod cumsum median quantile sort topk",
+    "test_parts.py": "broadcast_to chunk flip fold gather narrow split unfold",
+}
+
+
 def test_no_supported_function_is_left_out():
     names = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *LAYERS, *MOVES, *JOINS, "softmax", "log_softmax", "numel", "einsum"]
-    tested = {function for name in names for function in spellings(name)} | set(CHOICES)
+    for file, listed in ELSEWHERE.items():
+        text = Path(__file__).with_name(file).read_text(encoding="utf-8")
+        names += [name for name in listed.split() if name in text]
+    tested = {function for name in names for function in spellings(name)} | {
+        *CHOICES,
+        torch.sparse.mm,
+        torch.sparse.addmm,
+    }
     # Losses, norms and attention have test files of their own.
     assert tested | set(NEURAL_OPERATIONS) == set(OPERATIONS)

@@ -90,6 +90,15 @@ def test_attention_with_a_captured_tensor(device, kernels, heads, width):
     agree(attention, device, A, *torch.randn(2, 6, heads, width), torch.randn(heads, width))
 
 
+def test_huge_scores_do_not_overflow(device, kernels):
+    A, (query, key) = SparseTensor(drawn("sparse").indices, None, (6, 6)), 1e6 * torch.randn(2, 6, 2, 48)
+    options = {
+        "score": lambda _, query, key: (query * key).sum(-1, keepdim=True),
+        "product": lambda *rows: rows[2] / 1e6,
+    }
+    agree(partial(contract, "ij,i,j->i", **options), device, A, query, key, order=0)
+
+
 def test_masked_attention(device, kernels):
     def attention(X, Y):
         return matmul(X, Y, onto=X, score=lambda x, y: (x * y).sum(-1, keepdim=True), product=lambda x, y: y)
