@@ -7,8 +7,9 @@ TRITON := triton==3.6.0
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/molecules.py $(ARGS)
 
+# The workers share the cores, so idle OpenMP threads must sleep and not spin.
 test: test-env
-	.venv-test/bin/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive .venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 docs: test-env
 	.venv-test/bin/python -m mkdocs build

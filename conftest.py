@@ -49,12 +49,23 @@ def _seed_hypothesis():
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_too_slow(item):
-        back_end = hasattr(item, "callspec") and item.callspec.params.get("kernels")
-        return back_end == "triton" and item.get_closest_marker("large")
+    """Triton's interpreter is slow. It gets no large case, and unless all tests are asked for, one case of each test."""
+    kept, left_out, sampled = [], [], set()
+    for item in items:
+        is_interpreted = config.getoption("device") is None and _back_end(item) == "triton"
+        is_spare = is_interpreted and item.function in sampled and not os.environ.get("PYHYBRID_TEST_ALL")
+        if is_spare or (is_interpreted and item.get_closest_marker("large")):
+            left_out.append(item)
+            continue
+        kept.append(item)
+        if is_interpreted:
+            sampled.add(item.function)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
-    config.hook.pytest_deselected(items=list(filter(is_too_slow, items)))
-    items[:] = [item for item in items if not is_too_slow(item)]
+
+def _back_end(item):
+    return item.callspec.params.get("kernels") if hasattr(item, "callspec") else None
 
 
 @pytest.fixture(autouse=True)

@@ -72,7 +72,7 @@ def random_function(generator, captured, depth=3):
     return lambda x, y: inner(x, y) + 0.1 * x * y
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", [*range(12), *[pytest.param(seed, marks=pytest.mark.large) for seed in range(12, 36)]])
 def test_random_expressions(kernels, seed):
     generator = random.Random(seed)
     torch.manual_seed(seed)
@@ -156,6 +156,7 @@ def test_a_term_that_lost_leaves_no_nan_in_a_gradient(kernels):
     assert (A.values.grad.tolist(), x.grad.tolist()) == ([0, 3], [0, 1])
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("aggr", ["sum", "max", "logsumexp", "var"])
 @pytest.mark.parametrize("kind", ["sparse", "masked"])
 def test_hubs(kernels, aggr, kind):

@@ -198,7 +198,7 @@ def test_mamamm_broadcasts_a_batch_of_one_and_checks_the_mask(kernels):
             mamamm(A, *arguments)
 
 
-@pytest.mark.parametrize("size", [1, 80])
+@pytest.mark.parametrize("size", [1, pytest.param(80, marks=pytest.mark.large)])
 def test_padding_never_meets_an_infinity(kernels, size):
     mask = torch.ones(1, size, size + 1, dtype=torch.bool)
     mask[..., -1] = False
@@ -229,4 +229,4 @@ def test_pygho_module_paths():
         module = importlib.import_module(f"pyhybrid.backend.{name}")
         assert all(getattr(module, member) is getattr(pyhybrid, member) for member in module.__all__)
         exported |= set(module.__all__)
-    assert len(exported) == 21
+    assert len(exported) == 22

@@ -82,6 +82,7 @@ def test_coalesce(kernels, points):
     assert coalesce(indices)[1] is None
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("high", [3, 300, 300_000])
 def test_coalesce_many_entries(kernels, high):
     indices, values = torch.randint(high, (2, 200_000)), torch.randint(9, (200_000,)).float()

@@ -11,6 +11,7 @@ from pyhybrid._kernels.stream import Stream
 from pyhybrid._kernels.task import Operands, Task
 from pyhybrid._kernels.walk import Walk
 from pyhybrid._runtime import memory, private
+from pyhybrid._runtime.modes import untraced
 from pyhybrid.checks import InputError, same_device
 
 
@@ -19,6 +20,8 @@ def reduce_rows(kernels: Kernels, walk: Walk | Stream, task: Task, operands: Ope
 
     A row without terms gives 0, or 1 for a product. NaN propagates.
     """
+    if kernels.fused and torch.compiler.is_dynamo_compiling():  # after a graph break
+        return untraced(reduce_rows, kernels, walk, task, operands)
     if task.has_riders:
         return riders.reduce_rows(functools.partial(reduce_rows, kernels), walk, task, operands)
     _check(walk, task, operands)
