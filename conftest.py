@@ -49,7 +49,7 @@ def _seed_hypothesis():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Triton's interpreter is slow. It gets no large case, and unless all tests are asked for, one case of each test."""
+    """Triton's interpreter is slow. It gets no large case and, unless all are asked for, one case of each test."""
     kept, left_out, sampled = [], [], set()
     for item in items:
         is_interpreted = config.getoption("device") is None and _back_end(item) == "triton"
