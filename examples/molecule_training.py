@@ -102,7 +102,9 @@ class Trainer:
 
     def _errors(self, model: nn.Module, molecules: Sequence[Any]) -> Tensor:
         """Return the absolute error on each molecule, in standard deviations."""
-        batch = self.collate(molecules).to(self.device)
+        batch = self.collate(molecules)
+        # From pinned memory, the copy does not wait for the GPU's last step.
+        batch = (batch.pin_memory() if self.device.type == "cuda" else batch).to(self.device, non_blocking=True)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
             predictions = model(batch)
         return (predictions - (batch.y.to(predictions.dtype) - self.mean) / self.std).abs()
@@ -154,21 +156,23 @@ class Trainer:
         # With a seed for each epoch, a resumed run needs no generator's state. Each process drops out other values.
         shuffling = torch.Generator().manual_seed(hash((recipe.seed, epoch)))
         torch.manual_seed(hash((recipe.seed, epoch, place()[0])))
-        total, seen = 0.0, 0
+        total, seen, shown = torch.zeros((), device=self.device), 0, monotonic()
         for chosen in torch.randperm(len(self.train), generator=shuffling).split(recipe.batch_size):
             rate, momentum = one_cycle(self._done(recipe), recipe.learning_rate)
             self.optimizer.param_groups[0].update(lr=rate, betas=(momentum, 0.999), weight_decay=recipe.weight_decay)
             self.optimizer.zero_grad()
-            total += summed(self.backward([self.train[n] for n in chosen.tolist()])).item() * self.std
+            total += summed(self.backward([self.train[n] for n in chosen.tolist()])) * self.std
             self.optimizer.step()
             seen += len(chosen)
             self.history.steps += 1
             self._read_clock(start)
-            progress.set_postfix(train_mae=total / seen, refresh=False)
+            if monotonic() > shown + 1:  # Reading the error waits for the GPU.
+                progress.set_postfix(train_mae=total.item() / seen, refresh=False)
+                shown = monotonic()
             progress.update()
             if self._done(recipe) >= 1:
                 break
-        return total / seen
+        return total.item() / seen
 
     def _steps(self, recipe: Recipe) -> int | None:
         return recipe.epochs and recipe.epochs * math.ceil(len(self.train) / recipe.batch_size)
@@ -181,5 +185,5 @@ class Trainer:
 
     def _read_clock(self, start: float) -> None:
         # All processes must take the same learning rate and stop at the same step, so they share one reading.
-        seconds = torch.tensor(monotonic() - start, device=self.device)
+        seconds = torch.tensor(monotonic() - start, device=self.device if dist.is_initialized() else "cpu")
         self.history.seconds = summed(seconds).item() / place()[1]

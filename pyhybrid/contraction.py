@@ -279,7 +279,10 @@ def reduce_by_rule(plan: AnyPlan, arguments: Sequence[Argument], rule: Rule, wei
     if isinstance(rule.product, Bilinear):
         values = rule.product._reduced(plan, arguments, weights, rule.reduction, rule.score)
     else:
-        functions = {"product": rule.product or product_of([argument.values is not None for argument in arguments])}
+        product = rule.product
+        if product is None:
+            product = product_of([argument.values is not None for argument in arguments])
+        functions = {"product": product}
         if rule.score is not None:
             functions["score"] = rule.score
         values = reduce_functions(plan, functions, arguments, rule.reduction)

@@ -258,3 +258,21 @@ def test_clear_caches(built):
     close(x.grad, A.to_dense().sum(1)[A.indices[1]])
     del square
     assert bytes_alive() - before < 30_000
+
+
+def test_plans_that_a_cuda_graph_captured_go_only_with_their_operands(monkeypatch):
+    A, other = (SparseTensor(torch.randint(50, (2, 400)), torch.randn(400)) for _ in range(2))
+    A.sum(0), other.sum(0)
+    with monkeypatch.context() as patch:
+        patch.setattr("pyhybrid._runtime.cache.capturing", lambda: True)
+        A.sum(0)
+    held = [weakref.ref(entry) for entry in A._structure.cache.entries.values() if entry.is_captured]
+    cache._LEDGER.clock += 1
+    cache._LEDGER._evict(0, on_trial=False)
+    cache.clear_caches()
+    assert held
+    assert all(entry() for entry in held)
+    assert not other._structure.cache.entries
+    del A
+    gc.collect()
+    assert not any(entry() for entry in held)

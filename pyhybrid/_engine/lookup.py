@@ -266,11 +266,11 @@ def _valid_entries(mask: Mask) -> Pattern:
 
 def extended(structure: S, sizes: Shape) -> S:
     """Return the structure with further dims, along which every entry is present."""
-    return derived(_extended, structure, sizes)
+    return derived(_extended, structure, torch.Size(sizes))
 
 
-def _extended(structure: Any, sizes: Shape) -> Any:
-    shape, entries = structure.shape + sizes, structure.tensor
+def _extended(structure: Any, sizes: torch.Size) -> Any:
+    shape, entries = structure.shape + tuple(sizes), structure.tensor
     if isinstance(structure, Mask):
         return Mask.around(spread(entries, len(shape)).expand(shape))
     ranges = [torch.arange(size, device=structure.device) for size in (entries.shape[1], *sizes)]

@@ -101,7 +101,7 @@ def _coordinates(stored: Tensor, pointers: Tensor | None) -> Tensor:
 
 
 def _fake_coordinates(stored: Tensor, pointers: Tensor | None) -> Tensor:
-    return stored.new_empty((stored.shape[0] + (pointers is not None), stored.shape[1]), dtype=torch.int64)
+    return stored.new_empty((stored.shape[0] + int(pointers is not None), stored.shape[1]), dtype=torch.int64)
 
 
 def _count_terms(*recipe: Any) -> int:

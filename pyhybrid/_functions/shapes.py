@@ -16,6 +16,7 @@ from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import keys
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._runtime.modes import tracing
 from pyhybrid._tensor.base import H
 from pyhybrid.checks import InputError
 
@@ -151,6 +152,8 @@ def _groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
 
 def _regrouped(structure: Any, sizes: torch.Size) -> Any:
     shape = tuple(sizes)
+    if not tracing() and math.prod(shape) != math.prod(structure.shape):  # as requested for another batch
+        raise InputError(f"{list(structure.shape)} cannot be reshaped to {list(shape)}")
     if isinstance(structure, Mask):
         return Mask.around(structure.tensor.view(shape))
     coordinates = structure.tensor

@@ -110,7 +110,7 @@ def _leading(tensor: H, dim: int, count: int, descending: bool) -> tuple[H, H]:
     last = tensor._structural_dim - 1
     values, indices = sorted_groups(moved, descending)
     source = moved._structure
-    structure, rows = outside_modes(derived, _packed, source, count)
+    structure, rows = outside_modes(derived, _packed, source, torch.Size([count]))
     labels = letters(last + 1)
 
     def arranged(array: Tensor) -> H:
@@ -122,8 +122,9 @@ def _leading(tensor: H, dim: int, count: int, descending: bool) -> tuple[H, H]:
     return arranged(values), arranged(indices)
 
 
-def _packed(structure: Pattern | Mask, count: int) -> tuple[Pattern | Mask, Tensor | None]:
-    """Move each group's first `count` entries to its front. For a pattern, also return which entries those are."""
+def _packed(structure: Pattern | Mask, sizes: torch.Size) -> tuple[Pattern | Mask, Tensor | None]:
+    """Move each group's first `sizes[0]` entries to its front. For a pattern, also return which entries those are."""
+    (count,) = sizes
     if isinstance(structure, Mask):
         ranks = torch.arange(count, device=structure.device)
         return Mask.around(ranks < structure.tensor.sum(-1, keepdim=True)), None

@@ -6,6 +6,7 @@ A request only fills caches, so one that is stale or wrong costs time and change
 """
 
 import contextlib
+import math
 import operator
 import os
 import pickle
@@ -21,12 +22,11 @@ import torch
 
 from pyhybrid._planning.plan import Plan
 from pyhybrid._planning.structures import Full, Structure
-from pyhybrid.checks import InputError
 
 T = TypeVar("T")
 
-#: A model makes about ten requests.
-_MOST_REQUESTS = 256
+#: One that was not among so many needs is forgotten, when another is added.
+_MEMORY = 512
 _BYTES = 1 << 16
 #: The checksum and the length of what follows.
 _HEADER = struct.Struct("II")
@@ -39,26 +39,52 @@ class Request:
 
     function: Callable[..., Any] | None
     arguments: tuple[Any, ...]
+    #: What the caller had checked of its structures. Those of another batch must be as alike.
+    outline: "_Outline | None" = None
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """The kinds of some structures, and which of their sizes are equal or 1."""
+
+    kinds: tuple[tuple[type, int], ...]
+    #: For each dim, the first place of its size in `_sizes_in`.
+    ties: tuple[int, ...]
+
+    @staticmethod
+    def of(arguments: Sequence[object]) -> "_Outline":
+        sizes = _sizes_in(arguments)
+        kinds = [(type(part), len(part.shape)) for part in arguments if isinstance(part, Structure)]
+        return _Outline(tuple(kinds), tuple(map(sizes.index, sizes)))
+
+    def fits(self, arguments: Sequence[object]) -> bool:
+        sizes = _sizes_in(arguments)
+        return _Outline.of(arguments).kinds == self.kinds and sizes == [sizes[tie] for tie in self.ties]
+
+
+def _sizes_in(arguments: Sequence[object]) -> list[int]:
+    return [1, *[size for part in arguments if isinstance(part, Structure) for size in part.shape]]
 
 
 @dataclass(frozen=True)
 class _Sizes:
-    """A shape, or a plain tensor's structure. A size that another argument has is that one's number and dim."""
+    """A shape, or a plain tensor's structure. A size is a constant, or the product of a range of `_sizes_in`."""
 
-    sizes: tuple[int | tuple[int, int], ...]
+    sizes: tuple[int | range, ...]
     is_structure: bool
 
     @staticmethod
     def of(shaped: Full | torch.Size, arguments: Sequence[object]) -> "_Sizes":
-        places: dict[int, tuple[int, int]] = {}
-        for number, argument in enumerate(arguments):
-            for dim, size in enumerate(argument.shape if isinstance(argument, Structure) else ()):
-                places.setdefault(size, (number, dim))
+        known, runs = _sizes_in(arguments), dict[int, range]()
+        for length in range(1, len(known)):
+            for start in range(len(known) - length + 1):
+                runs.setdefault(math.prod(known[start : start + length]), range(start, start + length))
         shape = shaped.shape if isinstance(shaped, Full) else shaped
-        return _Sizes(tuple([size if size == 1 else places.get(size, size) for size in shape]), shape is not shaped)
+        return _Sizes(tuple([runs.get(size, size) for size in shape]), shape is not shaped)
 
-    def among(self, arguments: Sequence[Any]) -> Full | torch.Size:
-        shape = [size if isinstance(size, int) else arguments[size[0]].shape[size[1]] for size in self.sizes]
+    def among(self, arguments: Sequence[object]) -> Full | torch.Size:
+        known = _sizes_in(arguments)
+        shape = [size if isinstance(size, int) else math.prod([known[n] for n in size]) for size in self.sizes]
         return Full(tuple(shape), _CPU) if self.is_structure else torch.Size(shape)
 
 
@@ -84,7 +110,9 @@ class Journal:
         self._memory = RawArray("B", _BYTES) if memory is None else memory
         self._header = bytes(_HEADER.size)
         self._requests: list[Request] = []
-        self._seen_once: set[Request] = set()
+        #: When this process last needed each request, by its count of needs. The latest come last.
+        self._last_needed: dict[Request, int] = {}
+        self._needs = 0
         _JOURNALS[self._name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,15 +131,15 @@ class Journal:
 
     def add(self, request: Request) -> None:
         """Note a request. It counts from the second time, so a look at one batch burdens no other."""
-        known = self.requests()
-        if request in known or len(known) >= _MOST_REQUESTS:
+        self._needs += 1
+        is_repeated = self._last_needed.pop(request, None) is not None
+        self._last_needed[request] = self._needs
+        oldest, need = next(iter(self._last_needed.items()))
+        if need <= self._needs - _MEMORY:
+            del self._last_needed[oldest]
+        if not is_repeated or request in self.requests():
             return
-        if request not in self._seen_once:
-            if len(self._seen_once) >= 4 * _MOST_REQUESTS:
-                self._seen_once.clear()
-            self._seen_once.add(request)
-            return
-        text = pickle.dumps([*known, request])
+        text = pickle.dumps([*[known for known in self.requests() if known in self._last_needed], request])
         text = _HEADER.pack(zlib.crc32(text), len(text)) + text
         if len(text) <= _BYTES:
             memoryview(self._memory).cast("B")[: len(text)] = text
@@ -125,8 +153,8 @@ class Journal:
             if structure.device == _CPU:
                 done[request] = structure
         for request in self.requests():
-            # This batch may lack a field or have other sizes. If the model does make the call, it gets the error.
-            with contextlib.suppress(LookupError, InputError, MemoryError):
+            # This batch may lack a field or edges, or have other sizes. If the model makes the call, it gets any error.
+            with contextlib.suppress(Exception):
                 for plan in _parts(_result(request, done)):
                     if isinstance(plan, Plan):
                         for role in range(len(plan.shapes)):
@@ -136,6 +164,8 @@ class Journal:
 def _result(request: Request, done: dict[Request, Any]) -> Any:
     if request not in done and request.function is not None:
         given = [_result(part, done) if isinstance(part, Request) else part for part in request.arguments]
+        if request.outline is not None and not request.outline.fits(given):
+            raise LookupError(request)
         done[request] = request.function(*[part.among(given) if isinstance(part, _Sizes) else part for part in given])
     return done[request]
 
@@ -158,7 +188,7 @@ def note(value: T, function: Callable[..., Any], *arguments: object) -> T:
             return part.origin.request
         return _Sizes.of(part, arguments) if isinstance(part, Full | torch.Size) else part
 
-    origin = Origin(name, Request(function, tuple(map(described, arguments))))
+    origin = Origin(name, Request(function, tuple(map(described, arguments)), _Outline.of(arguments)))
     _JOURNALS[name].add(origin.request)
     for number, part in enumerate(_parts(value)):
         if isinstance(part, Structure | Plan) and part.origin is None:

@@ -115,13 +115,20 @@ class Structure(Traveller):
         """Return the same entries, and their plans, in page-locked memory."""
         return self._copied("pinned", lambda tensor: tensor.pin_memory(), True)
 
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Tell the allocator that another stream uses the entries, and the plans that came with them."""
+        self.tensor.record_stream(stream)
+        for parcel in self.cache.parcels:
+            for part in (parcel.buffer, *parcel.structures):
+                part.record_stream(stream)
+
     def _copied(self, place: object, copy: Callable[[Tensor], Tensor], with_plans: bool) -> Any:
         def build() -> Structure:
             other = self._like(copy(self.tensor))
             other.receive(self.belongings(with_plans).moved(copy, lambda part: part._copied(place, copy, True)))
             # An operand that has yet to move keeps a plan only while this one lives.
             if self.is_partner and with_plans:
-                other._kept = self
+                other._kept = self._kept or self
                 other.is_partner = True
             return other
 

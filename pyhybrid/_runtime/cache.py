@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pyhybrid._runtime import private
 from pyhybrid._runtime.footprint import Footprint
-from pyhybrid._runtime.modes import outside_modes, tracing, untraced, unwrapped
+from pyhybrid._runtime.modes import capturing, outside_modes, tracing, untraced, unwrapped
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +53,7 @@ def memoized(function: F) -> F:
 class _Entry:
     """A cached value, and what the ledger knows of it."""
 
-    __slots__ = ("__weakref__", "footprint", "last_use", "on_trial", "partners", "value")
+    __slots__ = ("__weakref__", "footprint", "is_captured", "last_use", "on_trial", "partners", "value")
 
     def __init__(self, value: Any, partners: list[weakref.ref[Any]]) -> None:
         self.value = value
@@ -62,6 +62,8 @@ class _Entry:
         self.last_use = _LEDGER.clock
         #: Whether it hangs on a user's tensor that has not yet been seen to come back.
         self.on_trial = False
+        #: Whether a CUDA graph holds the value's addresses. Then it goes only with its owner or a partner.
+        self.is_captured = capturing()
 
     def is_current(self) -> bool:
         """Tell whether all partners live, so that the ids in the key are still theirs.
@@ -111,6 +113,8 @@ class Cache:
         if entry is None or (partners and not entry.is_current()):
             return None
         entry.last_use = _LEDGER.clock
+        if capturing():
+            entry.is_captured = True
         return entry
 
     def by_recent_use(self) -> Iterator[tuple[Hashable, list[Any], Any, int]]:
@@ -216,7 +220,7 @@ class _Ledger:
             _Place(entry.last_use, weakref.ref(cache), key, weakref.ref(entry))
             for cache in self.live_caches()
             for key, entry in cache.entries.copy().items()
-            if entry.on_trial or (not on_trial and entry.last_use < self.clock)
+            if not entry.is_captured and (entry.on_trial or (not on_trial and entry.last_use < self.clock))
         ]
         return sorted(places, key=lambda place: place.last_use, reverse=True)
 
@@ -237,7 +241,7 @@ def clear_caches() -> None:
     """Free every cached plan and derived pattern. Tensors stay valid, and calls rebuild what they need.
 
     The caches bound their own size, so this is for when memory is wanted at once, such as between two models.
-    Compiled kernels stay loaded.
+    Compiled kernels stay loaded, and so do the plans that a CUDA graph has captured.
 
     >>> A = SparseTensor([[0, 1], [1, 0]], [1.0, 2.0])
     >>> square = A @ A
@@ -246,7 +250,7 @@ def clear_caches() -> None:
     tensor([2., 2.])
     """
     for cache in _LEDGER.live_caches():
-        cache.entries.clear()
+        cache.entries = {key: entry for key, entry in cache.entries.copy().items() if entry.is_captured}
         cache.parcels = ()
     _LEDGER.dismissed.clear()
 
@@ -280,7 +284,7 @@ def unchanged(source: Tensor, copy: Tensor) -> bool:
 def _equal(source: Tensor, copy: Tensor) -> bool:
     if source.is_cpu and source.numel() > 2048:
         return bool((source.numpy() == copy.numpy()).all())  # vectorised, unlike torch.equal
-    if source.is_cuda and torch.cuda.is_current_stream_capturing():
+    if source.is_cuda and capturing():
         # Nothing can wait here, and a replay would go on with the old plans, so each replay checks.
         private.assert_async((source == copy).all(), "indices or a mask were changed after a CUDA graph's warm-up")
         return True

@@ -29,6 +29,11 @@ def under_transform() -> bool:
     return private.transforms_active() or private.forward_mode_active()
 
 
+def capturing() -> bool:
+    """Tell whether a CUDA graph is being captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def deferring() -> bool:
     """Tell whether to leave plans to the registered operators, which transforms cannot go through."""
     return tracing() and not under_transform()

@@ -322,6 +322,12 @@ class HybridTensor(Described, Generic[S]):
         """Return a copy in page-locked memory, as `DataLoader(pin_memory=True)` asks for."""
         return self._each(self._structure.pinned(), lambda tensor: tensor.pin_memory())
 
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Do what `Tensor.record_stream` does, for all parts. A prefetcher that moves tensors on a stream needs it."""
+        for part in (self._structure, self._values, self._fill):
+            if isinstance(part, Tensor | Pattern | Mask):
+                part.record_stream(stream)
+
     def __getstate__(self) -> dict[str, Any]:
         arguments = {**self._arguments(), "attrs": self.attrs, "members": self._members and self._members.saved()}
         return saving.state_of(arguments, self._structure.tensor, self._attributes())

@@ -124,6 +124,11 @@ class Batch:
         """Return the batch in page-locked memory, as `DataLoader(pin_memory=True)` asks for."""
         return self._mapped(lambda tensor: tensor.pin_memory())
 
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Call `record_stream` on all tensors, as a prefetcher that moves batches on a stream of its own must."""
+        for tensor in trees.flatten(self)[0]:
+            tensor.record_stream(stream)
+
     def _mapped(self, function: Callable[[Any], Any]) -> Self:
         tensors, skeleton = trees.flatten(self)
         return trees.unflatten(map(function, tensors), skeleton)

@@ -98,7 +98,7 @@ def test_a_large_padded_product_takes_that_route_and_keeps_little(device, monkey
     size, launches = 1024, []
     monkeypatch.setattr(launch.Launch, "__call__", lambda self, results, _: launches.append(results[0].numel()))
     cache.clear_caches()
-    data, masks = torch.randn(2, size, size), torch.rand(2, size, size) < 0.9
+    data, masks = torch.randint(-3, 4, (2, size, size)).float(), torch.rand(2, size, size) < 0.9
     left, right = (MaskedTensor(*parts).to(device) for parts in zip(data, masks, strict=True))
     out = left @ right
     torch.testing.assert_close(

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from pyhybrid import SparseTensor, contract, nn
-from pyhybrid._planning import planner
+from pyhybrid import SparseTensor, contract, nn, use_kernels
+from pyhybrid._planning import journal, planner
 from pyhybrid.data import Collate, KHop
 from tests.devices.models import Model, graphs
 
@@ -116,6 +116,89 @@ def test_a_request_that_a_later_batch_cannot_meet_is_passed_over(device):
     for _ in range(3):
         assert collate(extended).to(device).rings.sum(0).sum().item() == 3
     assert collate(plain).A.nnz == collate(extended).A.nnz
+
+
+def random_graph(nodes, edges=None):
+    return {"edge_index": torch.randint(nodes, (2, 2 * nodes if edges is None else edges)), "num_nodes": nodes}
+
+
+CALLS = {
+    "flatten": lambda batch: batch.X.flatten(0, 1),
+    "unsqueeze": lambda batch: batch.X.unsqueeze(1),
+    "reshape": lambda batch: batch.X.reshape(-1, 1),
+    "constant": lambda batch: batch.X.reshape(-1, 2) if batch.X.numel() % 2 == 0 else batch.X,
+    "cumsum": lambda batch: batch.A.cumsum(1),
+    "sort": lambda batch: batch.X.sort(1)[0],
+    "pooling": lambda batch: batch.nodes.sum(0),
+}
+
+
+@pytest.mark.parametrize("layout", ["sparse", "masked"])
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("first", [[4] * 4, [1] * 4, [4]])
+def test_sizes_that_agreed_by_chance_do_no_harm_later(device, layout, name, first):
+    collate = Collate(KHop(2), layout)
+    with use_kernels("torch"):
+        for sizes, edges in ((first, None), (first, None), ([7, 3, 5], None), ([3], 0), ([9, 1], None)):
+            given = [random_graph(size, edges) for size in sizes]
+            found, expected = CALLS[name](collate(given).to(device)), CALLS[name](Collate(KHop(2), layout)(given))
+            torch.testing.assert_close(found.to_dense().cpu(), expected.to_dense())
+
+
+def test_a_plan_is_not_repeated_for_operands_that_no_longer_fit(device, planned):
+    def batch(rows, columns):
+        return collate(
+            [
+                {
+                    **random_graph(4),
+                    "num_rows": rows,
+                    "num_columns": columns,
+                    "B": SparseTensor([[rows - 1], [columns - 1]], None, (rows, columns)),
+                }
+            ]
+        )
+
+    collate = Collate(index_sizes={"B": ["num_rows", "num_columns"]})
+    for _ in range(2):
+        B = batch(5, 5).to(device).B
+        contract("ik,kj->ij", B, B)
+    counts = []
+    for shape in ((6, 6), (3, 50)):
+        planned.clear()
+        batch(*shape)
+        counts.append(len(planned))
+    assert counts[0] == counts[1] + 1
+
+
+@pytest.mark.parametrize("name", ["flatten", "sort"])
+def test_sizes_that_follow_from_the_batch_are_learnt_once(device, counted, name):
+    collate = Collate(KHop(2))
+    for size in (5, 6, 7):
+        moved = collate([random_graph(size), random_graph(4)]).to(device)
+        with counted() as counts:
+            CALLS[name](moved)
+    assert not counts.waits
+
+
+def test_requests_that_are_no_longer_made_are_forgotten(device, monkeypatch):
+    monkeypatch.setattr(journal, "_MEMORY", 4)
+    collate = Collate()
+    for offset in range(12):
+        for _ in range(2):
+            collate([random_graph(20)]).to(device).A.triu(offset)
+    assert 0 < len(collate._journal.requests()) <= 4
+
+
+def test_record_stream_reaches_every_part(device, monkeypatch):
+    collate, recorded = Collate(KHop(2), "masked"), set()
+    for _ in range(3):
+        moved = collate([random_graph(5)]).to(device)
+        entries = moved.X.to_sparse()
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: recorded.add(id(tensor)))
+    moved.record_stream(None)
+    (parcel,) = moved.X._structure.cache.parcels
+    parts = moved.X._values, moved.X._structure.tensor, parcel.buffer, entries._structure.tensor, moved.edge_index
+    assert set(map(id, parts)) <= recorded
 
 
 def test_a_saved_collate_function_holds_no_journal(device):
