@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "large: too much work for Triton's interpreter")
+    config.addinivalue_line("markers", "large: runs only with PYHYBRID_TEST_ALL, and never in Triton's interpreter")
     config.addinivalue_line("markers", "standin_only: needs what only the stand-in can count or refuse")
     config.addinivalue_line("markers", "cuda_only: needs a real GPU")
     on_device = config.getoption("device") is not None
@@ -49,16 +49,17 @@ def _seed_hypothesis():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Triton's interpreter is slow. It gets no large case and, unless all are asked for, one case of each test."""
+    """Unless all tests are asked for, leave out the large ones, and give Triton's interpreter one case of each."""
     kept, left_out, sampled = [], [], set()
     for item in items:
         is_interpreted = config.getoption("device") is None and _back_end(item) == "triton"
-        is_spare = is_interpreted and item.function in sampled and not os.environ.get("PYHYBRID_TEST_ALL")
-        if is_spare or (is_interpreted and item.get_closest_marker("large")):
-            left_out.append(item)
-            continue
-        kept.append(item)
-        if is_interpreted:
+        is_large = item.get_closest_marker("large") is not None
+        if os.environ.get("PYHYBRID_TEST_ALL"):
+            is_left_out = is_large and is_interpreted
+        else:
+            is_left_out = is_large or (is_interpreted and item.function in sampled)
+        (left_out if is_left_out else kept).append(item)
+        if is_interpreted and not is_left_out:
             sampled.add(item.function)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

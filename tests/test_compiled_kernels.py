@@ -13,6 +13,8 @@ require("triton")
 from tests.binaries import Binary  # noqa: E402
 from tests.compiled_kernels import CONVOLUTION, PRODUCTS  # noqa: E402
 
+pytestmark = pytest.mark.large
+
 NAMES = {90: list(PRODUCTS), 80: ["X·A, 100", "A·x, bfloat16", "hubs", "largest distance, 12", "masked min"]}
 CASES = [(capability, name) for capability, names in NAMES.items() for name in names]
 #: The products that training spends its time in.

@@ -61,6 +61,7 @@ def worker(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.large
 def test_two_processes_get_the_gradients_of_one(tmp_path):
     expected = results()
     torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)
@@ -80,6 +81,7 @@ def under_torchrun(script, options):
     return done
 
 
+@pytest.mark.large
 def test_triangles_under_torchrun(capsys):
     # The 161 training roots end in a batch of one, so the second process then has no share.
     options = ["--nodes", "201", "--epochs", "2", "--batch-size", "16"]
@@ -90,6 +92,7 @@ def test_triangles_under_torchrun(capsys):
     assert list(map(float, two)) == pytest.approx(list(map(float, one)), rel=0.01)
 
 
+@pytest.mark.large
 def test_the_example_under_torchrun(capsys):
     require("rdkit"), require("matplotlib")
     Path("chains.csv").write_text("".join(f"{'C' * length},{length}.5\n" for length in range(1, 24)))

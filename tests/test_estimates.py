@@ -50,6 +50,7 @@ print(json.dumps(ratios))
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak of resident memory")
 @pytest.mark.parametrize("kernels_name", ["numba", "torch"])
+@pytest.mark.large
 def test_estimates_are_near_the_peak(kernels_name):
     # With a fixed threshold, freed tensors leave the resident set at once.
     ratios = json.loads(run(MEASURE, PYHYBRID_KERNELS=kernels_name, MALLOC_MMAP_THRESHOLD_="100000"))

@@ -236,6 +236,7 @@ class Message(nn.Module):
     [("sparse", "sum", "inductor"), ("sparse", "score", "inductor")]
     + [("masked", aggr, "aot_eager") for aggr in ("max", "mul", "any", "std", "logsumexp", "score")],
 )
+@pytest.mark.large
 def test_compiled(operands, no_listing, kind, aggr, backend):
     torch.compiler.reset()
     module, scale = Message(operands, kind, aggr), torch.randn(4, dtype=torch.float64, requires_grad=True)

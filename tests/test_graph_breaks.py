@@ -53,6 +53,7 @@ DATA_DEPENDENT = {
 
 @pytest.mark.parametrize("kind", ["sparse", "masked"])
 @pytest.mark.parametrize("name", [*ALWAYS, *NEW_PATTERNS, *DATA_DEPENDENT])
+@pytest.mark.large
 def test_one_graph_without_fullgraph(name, kind):
     function = (ALWAYS | NEW_PATTERNS | DATA_DEPENDENT)[name]
     operands = [sample((3, 3), (2,), ties=False).build(kind) for _ in range(2)]

@@ -149,6 +149,7 @@ def test_without_a_writable_cache_folder():
     assert "denied" in run(deny, PRODUCT)
 
 
+@pytest.mark.large
 def test_processes_may_fill_an_empty_cache_at_once(tmp_path):
     script = """
     import torch, pyhybrid

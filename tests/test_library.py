@@ -94,6 +94,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.large
 def test_operations_trace_whole(kind, name):
     compiled = torch.compile(FUNCTIONS[name], backend="aot_eager", fullgraph=True)
     for size in (5, 7):

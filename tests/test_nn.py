@@ -199,6 +199,7 @@ def test_fused_normalisation_keeps_its_digits(dtype, offset):
 
 
 @pytest.mark.parametrize("layout", ["sparse", "masked"])
+@pytest.mark.large
 def test_compile(kind, layout):
     layer, A = kind(3, 2).double(), sample((4, 4)).build(layout)
     X, twin = sample((4,) * kind.order, (3,), ties=False).build(layout), copy.deepcopy(layer)

@@ -3,6 +3,7 @@
 from tests.processes import run
 
 
+@pytest.mark.large
 def test_chains_and_malformed_input_with_bounds_checking():
     script = """
     from tests import chains, malformed

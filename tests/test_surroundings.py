@@ -54,6 +54,7 @@ def test_a_disabled_jit_stays_disabled_for_the_users_code(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["library.zip", "library.whl"])
+@pytest.mark.large
 def test_a_zipped_install(tmp_path, name):
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
         for path in (ROOT / "pyhybrid").rglob("*.py"):
