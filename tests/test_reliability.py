@@ -1,5 +1,7 @@
 """Bad input, long runs and little memory."""
 
+import pytest
+
 from tests.processes import run
 
 
