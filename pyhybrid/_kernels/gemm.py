@@ -44,7 +44,7 @@ def suits(walk: Walk, task: Task, by_fused_rows: bool) -> bool:
     # Nanoseconds for one candidate term, all channels together. Moving channels to the front is paid by the element.
     moves, candidates = (1 / rows + 1 / columns + 1 / grid.span) * (1.0 if channels > 1 else 0.3), walk.rows * grid.span
     if walk.device.type != "cpu":
-        # From an H100's data sheet: its arithmetic, its memory, ten launches, and two loads a term from its cache.
+        # Estimates for an H100: its arithmetic, its memory, ten launches, and two loads a term from its cache.
         return channels * (4e-5 + 8e-3 * moves) + 50_000 / candidates < max(channels, 4) * 1e-3
     by_gemm = channels * (0.008 + moves) + 50_000 / candidates
     by_rows = 0.3 + math.sqrt(math.prod(_fills(walk, grid))) * (0.2 + channels * 0.03)
