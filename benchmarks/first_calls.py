@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks import operations, peers
+from benchmarks import graphblas, operations, peers
 from benchmarks.harness import GRAPHBLAS, Contender, Row, Workload, first_call, nbytes, renewed
 from benchmarks.inputs import Graph, Source, random_graph
-from benchmarks.peers import as_graphblas, comparable, finished, on_the_cpu
+from benchmarks.peers import as_graphblas, comparable, on_the_cpu
 from benchmarks.sparse_products import join_and_filter
 from pyhybrid import MaskedTensor, SparseTensor, contract, spspmm, torch_scatter_reduce
 
@@ -51,9 +51,9 @@ def _square(graph: Graph) -> Workload:
 
 def _min_plus(graph: Graph) -> Workload:
     A = _weighted(*graph)
-    stored, semiring = as_graphblas(A), on_the_cpu("graphblas").semiring.min_plus
+    stored = as_graphblas(A)
     ours = partial(contract, "ik,kj->ij", aggr="min", product=torch.add)
-    return _product(A, lambda A: ours(A, A), {GRAPHBLAS: lambda: finished(stored.mxm(stored, semiring))})
+    return _product(A, lambda A: ours(A, A), {GRAPHBLAS: lambda: stored.mxm(stored, "min_plus")})
 
 
 def _square_onto_itself(graph: Graph) -> Workload:
@@ -80,14 +80,13 @@ def _with_backward(graph: Graph, onto: bool) -> Workload:
         return [out, *torch.autograd.grad(out, coo, coo_upstream)]
 
     others = {"torch.sparse": by_torch}
-    if graphblas := on_the_cpu("graphblas"):
+    if on_the_cpu(graphblas.PACKAGE):
         stored, stored_upstream = as_graphblas(A), as_graphblas(upstream)
 
         def by_hand() -> list[object]:
-            out = finished(stored.mxm(stored), stored.S if onto else None)
-            gradient = stored_upstream.mxm(stored.T).new(mask=stored.S)
-            gradient(stored.S, graphblas.binary.plus) << stored.T.mxm(stored_upstream)
-            return [out, gradient.wait()]
+            out = stored.mxm(stored, mask=stored if onto else None)
+            gradient = stored_upstream.mxm(stored, mask=stored, transposed="right", wait=False)
+            return [out, stored.mxm(stored_upstream, mask=stored, transposed="left", add_to=gradient)]
 
         others[GRAPHBLAS] = by_hand
     read, written = operations.csr_bytes(A) + nbytes(upstream), operations.csr_bytes(result) + nbytes(A)
@@ -171,9 +170,9 @@ def _products(name: str, graph: Graph) -> Iterator[Row]:
     crowded = graph.edge_index.shape[1] >= _HIGH_DEGREE * graph.num_nodes
     yield _row(f"A·A, {name}", partial(_square, graph), 2 if crowded else 1.5, shown_on_gpu=True)
     yield _row(f"A·A with backward, {name}", partial(_with_backward, graph, False), 1, shown_on_gpu=True)
-    if on_the_cpu("graphblas"):
+    if on_the_cpu(graphblas.PACKAGE):
         yield _row(f"A·A, min-plus, {name}", partial(_min_plus, graph), 1.5)
-    if on_the_cpu("graphblas") or on_the_cpu("scipy"):
+    if on_the_cpu(graphblas.PACKAGE) or on_the_cpu("scipy"):
         yield _row(f"A·A onto A, {name}", partial(_square_onto_itself, graph), 2)
     yield _row(f"A·A onto A with backward, {name}", partial(_with_backward, graph, True), 1)
 

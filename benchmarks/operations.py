@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks import graphblas
 from benchmarks.harness import GRAPHBLAS, Row, Workload, first_call, nbytes, renewed, with_backward
 from benchmarks.inputs import Source, pointers, random_graph
-from benchmarks.peers import as_graphblas, as_scipy, comparable, finished, installed, on_the_cpu
+from benchmarks.peers import as_graphblas, as_scipy, comparable, installed, on_the_cpu
 from pyhybrid import SparseTensor
 
 
@@ -51,35 +52,35 @@ class _Spellings(NamedTuple):
 
 _STRUCTURAL = {
     "index one row": _Spellings(
-        lambda A, _: A[0][3], lambda A, _: A[0][3], lambda A, _: A[0][3:4], lambda A, _: finished(A[0][3, :])
+        lambda A, _: A[0][3], lambda A, _: A[0][3], lambda A, _: A[0][3:4], lambda A, _: A[0].row(3)
     ),
     "slice rows": _Spellings(
         lambda A, _: A[0][1000:51_000],
         lambda A, _: A[0].narrow_copy(0, 1000, 50_000),
         lambda A, _: A[0][1000:51_000],
-        lambda A, _: finished(A[0][1000:51_000, :]),
+        lambda A, _: A[0].extract(slice(1000, 51_000)),
     ),
     "slice columns": _Spellings(
         lambda A, _: A[0][:, 1000:11_000],
         lambda A, _: A[0].narrow_copy(1, 1000, 10_000),
         lambda A, _: A[0][:, 1000:11_000],
-        lambda A, _: finished(A[0][:, 1000:11_000]),
+        lambda A, _: A[0].extract(columns=slice(1000, 11_000)),
     ),
     "permute": _Spellings(
-        lambda A, _: A[0].T, lambda A, _: A[0].T.coalesce(), lambda A, _: A[0].T.tocsr(), lambda A, _: finished(A[0].T)
+        lambda A, _: A[0].T, lambda A, _: A[0].T.coalesce(), lambda A, _: A[0].T.tocsr(), lambda A, _: A[0].transpose()
     ),
     "stack 16": _Spellings(
         lambda A, _: torch.stack(A),
         lambda A, _: torch.stack(A),
         lambda A, _: installed("scipy").sparse.vstack(A),
-        lambda A, _: installed("graphblas").ss.concat([[part] for part in A]).wait(),
+        lambda A, _: graphblas.Matrix.vstack(A),
         matrices=16,
     ),
     "index 20,000 rows": _Spellings(
         lambda A, rows: A[0][rows],
         lambda A, rows: A[0].index_select(0, rows),
         lambda A, rows: A[0][rows],
-        lambda A, rows: finished(A[0][rows, :]),
+        lambda A, rows: A[0].extract(rows),
     ),
 }
 
@@ -98,7 +99,7 @@ def structural(name: str, first: bool = False, entries: int = 2_000_000) -> Work
     peers = {"torch.sparse": partial(spellings.torch, [A.to_torch_sparse_coo() for A in matrices], picked)}
     if on_the_cpu("scipy"):
         peers["SciPy"] = partial(spellings.scipy, [as_scipy(A) for A in matrices], picked.int().numpy())
-    if on_the_cpu("graphblas"):
+    if on_the_cpu(graphblas.PACKAGE):
         peers[GRAPHBLAS] = partial(spellings.graphblas, [as_graphblas(A) for A in matrices], picked.numpy())
     size = csr_bytes(spellings.ours(matrices, picked))
     workload = first_call(spellings.ours, lambda: [[renewed(A) for A in matrices], picked.clone()], peers, size, size)

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks import graphblas
 from benchmarks.harness import GRAPHBLAS, Contender
 from benchmarks.inputs import pointers
 from pyhybrid import MaskedTensor, SparseTensor
@@ -56,24 +56,16 @@ def as_scipy(A: SparseTensor) -> Any:
     return matrix
 
 
-def as_graphblas(A: SparseTensor) -> Any:
+def as_graphblas(A: SparseTensor) -> graphblas.Matrix:
     """Return a matrix of scalars as GraphBLAS stores it, and give GraphBLAS as many threads as torch has."""
-    graphblas = installed("graphblas")
-    graphblas.ss.config["nthreads"] = torch.get_num_threads()
-    row, column = A.indices.numpy()
-    values = A.values.detach().numpy()
-    return graphblas.Matrix.from_coo(row, column, values, nrows=A.shape[0], ncols=A.shape[1]).wait()
-
-
-def finished(expression: Any, mask: Any = None) -> Any:
-    """Evaluate a GraphBLAS expression. Waiting makes it do the work that it would put off, sorting included."""
-    return expression.new(mask=mask).wait()
+    graphblas.use_threads(torch.get_num_threads())
+    return graphblas.Matrix.from_coo(*A.indices.numpy(), A.values.detach().numpy(), A.shape)
 
 
 class Dense(NamedTuple):
     """A result of GraphBLAS that stands for a plain tensor. Its absent entries are filled outside the timing."""
 
-    result: Any
+    result: graphblas.Vector | graphblas.Matrix
     fill: float = 0
 
 
@@ -91,11 +83,11 @@ def sparse_times_plain(A: SparseTensor, x: Tensor) -> dict[str, Contender]:
     if on_the_cpu("scipy"):
         matrix, array = as_scipy(A), x.numpy()
         peers["SciPy"] = lambda: matrix @ array
-    if graphblas := on_the_cpu("graphblas"):
+    if on_the_cpu(graphblas.PACKAGE):
         left = as_graphblas(A)
-        right = (graphblas.Vector if x.ndim == 1 else graphblas.Matrix).from_dense(x.contiguous().numpy())
+        right = (graphblas.Vector if x.ndim == 1 else graphblas.Matrix).from_dense(x.numpy())
         multiply = left.mxv if x.ndim == 1 else left.mxm
-        peers[GRAPHBLAS] = lambda: Dense(finished(multiply(right)))
+        peers[GRAPHBLAS] = lambda: Dense(multiply(right))
     return peers
 
 
@@ -109,9 +101,9 @@ def squares(A: SparseTensor) -> dict[str, Contender]:
     if on_the_cpu("scipy"):
         matrix = as_scipy(A)
         peers["SciPy"] = lambda: matrix @ matrix
-    if on_the_cpu("graphblas"):
+    if on_the_cpu(graphblas.PACKAGE):
         stored = as_graphblas(A)
-        peers[GRAPHBLAS] = lambda: finished(stored.mxm(stored))
+        peers[GRAPHBLAS] = lambda: stored.mxm(stored)
     return peers
 
 
@@ -124,11 +116,11 @@ def squares_onto_itself(A: SparseTensor, precomputed: Callable[[Contender], Cont
     if on_the_cpu("scipy"):
         matrix, ones = as_scipy(A), as_scipy(A.with_values(torch.ones_like(A.values)))
         peers["SciPy"] = lambda: (matrix @ matrix).multiply(ones)
-    if on_the_cpu("graphblas"):
+    if on_the_cpu(graphblas.PACKAGE):
         stored = as_graphblas(A)
-        transposed = precomputed(lambda: finished(stored.T))
-        peers[GRAPHBLAS] = lambda: finished(stored.mxm(stored), stored.S)
-        peers[f"{GRAPHBLAS}, dot products"] = lambda: finished(stored.mxm(transposed().T), stored.S)
+        transposed = precomputed(stored.transpose)
+        peers[GRAPHBLAS] = lambda: stored.mxm(stored, mask=stored)
+        peers[f"{GRAPHBLAS}, dot products"] = lambda: stored.mxm(transposed(), mask=stored, transposed="right")
     return peers
 
 
@@ -148,9 +140,8 @@ def comparable(result: Any) -> Any:
     if library == "scipy":
         listed = result.tocoo()
         return _nonzero_entries(listed.coords, listed.data, listed.shape)
-    if library == "graphblas":
-        *coordinates, values = result.to_coo()
-        return _nonzero_entries([part.astype(np.int64) for part in coordinates], values, result.shape)
+    if isinstance(result, graphblas.Vector | graphblas.Matrix):
+        return _nonzero_entries(*result.to_coo(), result.shape)
     if library == "numpy":
         return torch.from_numpy(result).flatten()
     if result.layout is torch.sparse_csr:

@@ -1,7 +1,10 @@
 """The benchmarks' method, and their peers against each other. Nothing here asserts a time."""
 
 import random
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 from benchmarks import (
     attention,
     first_calls,
+    graphblas,
     harness,
     inputs,
     matrix_products,
@@ -110,6 +114,42 @@ def test_the_peers_of_the_everyday_calls_agree(monkeypatch, name, dense):
     for row in rows:
         assert_agreement(row)
     assert len(rows) >= 10
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "dense",
+    [[[0, 2, 0], [3, 0, 4]], [[5, 0], [0, 5]], [[1, 2], [3, 4]], [[0, 0]], [[1], [0], [2]], np.pad([[1, 2]], 99)],
+    ids=["wide", "equal values", "full", "empty", "one column", "mostly empty rows"],
+)
+def test_graphblas_converts_matrices_whichever_way_it_stores_them(dense, dtype):
+    pytest.importorskip(graphblas.PACKAGE)
+    dense = np.array(dense, dtype)
+    source, csr = dense.copy(), pytest.importorskip("scipy.sparse").csr_array(dense)
+    matrices = [
+        graphblas.Matrix.from_coo(*dense.nonzero(), dense[dense != 0], dense.shape),
+        graphblas.Matrix.from_scipy(csr),
+        graphblas.Matrix.from_dense(source),
+    ]
+    # Each must have made a copy.
+    source[:], csr.data[:] = 9, 9
+    for matrix in matrices:
+        np.testing.assert_array_equal(matrix.to_scipy().toarray(), dense, strict=True)
+        np.testing.assert_array_equal(matrix.to_dense(0), dense, strict=True)
+
+
+def test_a_mask_of_graphblas_keeps_stored_zeros_and_a_bad_status_raises():
+    package = pytest.importorskip(graphblas.PACKAGE)
+    A = graphblas.Matrix.from_dense(np.array([[1.0, 2.0], [3.0, 4.0]]))
+    mask = graphblas.Matrix.from_coo(np.array([0]), np.array([1]), np.zeros(1), (2, 2))
+    assert A.mxm(A, mask=mask).to_dense(0).tolist() == [[0, 10], [0, 0]]
+    with pytest.raises(package.exceptions.DimensionMismatch):
+        A.mxv(graphblas.Vector.from_dense(np.ones(3)))
+
+
+def test_the_benchmarks_import_without_graphblas():
+    code = f"import sys; sys.modules[{graphblas.PACKAGE!r}] = None; import benchmarks.first_calls, benchmarks.sweep"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
 
 
 def test_files_become_cases_of_the_sweep(source, tmp_path):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
+from benchmarks.graphblas import PACKAGE
 from benchmarks.harness import GRAPHBLAS, Contender, renewed
 from benchmarks.inputs import Source, pointers
 from pyhybrid import MaskedTensor, SparseTensor, coalesce
@@ -183,8 +184,11 @@ class Inputs:
     ) -> dict[str, Contender]:
         """Return those of the two libraries that can compete. Each is called on its form of A, or of A and B."""
         forms = {}
-        for name, function, convert in (("SciPy", scipy, peers.as_scipy), (GRAPHBLAS, graphblas, peers.as_graphblas)):
-            if function and self.scalar and peers.on_the_cpu(name.lower()):
+        for name, package, function, convert in (
+            ("SciPy", "scipy", scipy, peers.as_scipy),
+            (GRAPHBLAS, PACKAGE, graphblas, peers.as_graphblas),
+        ):
+            if function and self.scalar and peers.on_the_cpu(package):
                 operands = [self.A, self.B] if both else [self.A]
                 forms[name] = functools.partial(
                     function, *[convert(X.with_values(X.values.flatten())) for X in operands]

@@ -6,7 +6,7 @@ Each peer makes a matrix of its own library from the same source, or the same re
 import torch
 from torch import Tensor
 
-from benchmarks import peers
+from benchmarks import graphblas, peers
 from benchmarks.harness import GRAPHBLAS, renewed
 from benchmarks.peers import installed, on_the_cpu
 from benchmarks.sweep.calls import Forms, call, matrix, new_pattern, scalar_matrix
@@ -34,9 +34,9 @@ def _from_unsorted(s: Inputs) -> Forms:
     if scipy := installed("scipy"):
         narrow = tuple(indices.int().numpy())
         forms["SciPy"] = lambda: scipy.sparse.coo_array((array, narrow), s.shape).tocsr()
-    if graphblas := installed("graphblas"):
-        sizes = {"nrows": s.shape[0], "ncols": s.shape[1]}
-        forms[GRAPHBLAS] = lambda: graphblas.Matrix.from_coo(row, column, array, dup_op="plus", **sizes).wait()
+    if installed(graphblas.PACKAGE):
+        graphblas.use_threads(torch.get_num_threads())
+        forms[GRAPHBLAS] = lambda: graphblas.Matrix.from_coo(row, column, array, s.shape)
     return forms
 
 
@@ -98,7 +98,7 @@ def _(s: Inputs) -> Forms:
 
 @call("to_scipy", _for_scipy, reads=("weights",))
 def _(s: Inputs) -> Forms:
-    export = s.libraries(lambda A: A.copy(), lambda A: installed("graphblas").io.to_scipy_sparse(A))
+    export = s.libraries(lambda A: A.copy(), lambda A: A.to_scipy())
     return {"pyhybrid": lambda: s.W.to_scipy(), **export}
 
 
@@ -107,7 +107,7 @@ def _(s: Inputs) -> Forms:
     csr = peers.as_scipy(s.W)
     given = s.argument(csr, lambda matrix: matrix.copy())
     forms = {"pyhybrid": lambda: SparseTensor.from_scipy(given()), "SciPy": csr.copy}
-    return forms | s.libraries(graphblas=lambda _: installed("graphblas").io.from_scipy_sparse(csr).wait())
+    return forms | s.libraries(graphblas=lambda _: graphblas.Matrix.from_scipy(csr))
 
 
 @call("to_dense and from_dense", matrix, reads=("M",), caches=False)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import pyhybrid as ph
-from benchmarks.peers import OnEntries, finished
+from benchmarks.peers import OnEntries
 from benchmarks.sweep.calls import Forms, call
 from benchmarks.sweep.cases import Inputs, Mode
 
@@ -25,7 +25,7 @@ def _(s: Inputs) -> Forms:
         )
     if s.mode is not Mode.BACKWARD:
         forms["torch.sparse"] = lambda: (s.coo[0] + s.coo[1]).coalesce()
-    return forms | s.libraries(lambda A, B: A + B, lambda A, B: finished(A.ewise_add(B, "plus")), both=True)
+    return forms | s.libraries(lambda A, B: A + B, lambda A, B: A.add(B), both=True)
 
 
 @call("spsphadamard", reads=("A",), gradients=("values", "other_values"))
@@ -39,7 +39,7 @@ def _(s: Inputs) -> Forms:
         forms["index_select"] = lambda: OnEntries(
             common, s.values.index_select(0, left).mul_(s.other_values.index_select(0, right))
         )
-    return forms | s.libraries(lambda A, B: A.multiply(B), lambda A, B: finished(A.ewise_mult(B, "times")), both=True)
+    return forms | s.libraries(lambda A, B: A.multiply(B), lambda A, B: A.multiply(B), both=True)
 
 
 @call("elementwise", gradients=("values",), caches=False)

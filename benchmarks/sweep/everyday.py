@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pyhybrid as ph
-from benchmarks.peers import OnEntries, finished, installed
+from benchmarks.peers import OnEntries, installed
 from benchmarks.sweep.calls import Forms, call
 from benchmarks.sweep.cases import Inputs
 from benchmarks.sweep.reductions import exponentials
@@ -57,7 +57,7 @@ def _(s: Inputs) -> Forms:
     return {
         "pyhybrid": lambda: s.W.triu(),
         "index_select": lambda: _moved(s, *kept()),
-        **s.libraries(lambda A: _scipy().triu(A, format="csr"), lambda A: finished(A.select("triu"))),
+        **s.libraries(lambda A: _scipy().triu(A, format="csr"), lambda A: A.triu()),
     }
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import pyhybrid as ph
-from benchmarks.peers import Dense, OnEntries, finished, installed
+from benchmarks import graphblas
+from benchmarks.peers import Dense, OnEntries, installed
 from benchmarks.sweep.calls import Forms, call, matrix, new_pattern
 from benchmarks.sweep.cases import Inputs, Mode
 
@@ -29,7 +30,7 @@ def _(s: Inputs) -> Forms:
         rows, entries = diagonal()
         return s.zeros(min(s.shape)).index_copy_(0, rows, s.values.index_select(0, entries))
 
-    libraries = s.libraries(lambda A: A.diagonal(), lambda A: Dense(A.diag().wait()))
+    libraries = s.libraries(lambda A: A.diagonal(), lambda A: Dense(A.diagonal()))
     return {"pyhybrid": lambda: s.A.diag(), "index_copy_": plain, **libraries}
 
 
@@ -40,7 +41,7 @@ def _(s: Inputs) -> Forms:
         forms |= s.by_sorting(lambda: s.coo[0].transpose(0, 1).coalesce())
     else:
         forms |= _gathered(s, lambda A: A.transpose(0, 1))
-    return forms | s.libraries(lambda A: A.T.tocsr(), lambda A: finished(A.T))
+    return forms | s.libraries(lambda A: A.T.tocsr(), lambda A: A.transpose())
 
 
 @call("index rows", reads=(), gradients=("values",))
@@ -51,7 +52,7 @@ def _(s: Inputs) -> Forms:
     if s.mode is Mode.BACKWARD:
         return forms | _gathered(s, lambda A: A[rows])
     forms |= s.by_sorting(lambda: s.coo[0].index_select(0, rows).coalesce())
-    return forms | s.libraries(lambda A: A[array], lambda A: finished(A[array, :]))
+    return forms | s.libraries(lambda A: A[array], lambda A: A.extract(array))
 
 
 @call("cat", reads=("A", "B"), gradients=("values", "other_values"))
@@ -68,7 +69,7 @@ def _(s: Inputs) -> Forms:
         return forms | {"torch.cat": plain}
     libraries = s.libraries(
         lambda A, B: installed("scipy").sparse.vstack([A, B]),
-        lambda A, B: installed("graphblas").ss.concat([[A], [B]]).wait(),
+        lambda A, B: graphblas.Matrix.vstack([A, B]),
         both=True,
     )
     return forms | {"torch.sparse": lambda: torch.cat(s.coo), **libraries}

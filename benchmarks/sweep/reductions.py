@@ -1,14 +1,14 @@
 """Reductions of sparse tensors, and of plain ones by an index."""
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import pyhybrid as ph
-from benchmarks.peers import Dense, finished, installed
+from benchmarks import graphblas
+from benchmarks.peers import Dense, installed
 from benchmarks.sweep.calls import Forms, call, matrix, precise_matrix
 from benchmarks.sweep.cases import Inputs
 
@@ -36,8 +36,8 @@ def _reduce(aggr: str, last: bool, s: Inputs) -> Forms:
     peers = _scattered(s.values, s.column if last else s.row, s.shape[-last], aggr, None if last else s.starts)
     monoid = {"sum": "plus", "mul": "times"}.get(aggr, aggr)
 
-    def by_graphblas(A: Any) -> Dense:
-        return Dense(finished(A.reduce_columnwise(monoid) if last else A.reduce_rowwise(monoid)), int(aggr == "mul"))
+    def by_graphblas(A: graphblas.Matrix) -> Dense:
+        return Dense(A.reduce(monoid, dims[0]), int(aggr == "mul"))
 
     # SciPy's other reductions count the absent entries, and GraphBLAS has no mean.
     by_scipy = (lambda A: A.sum(dims[0])) if aggr == "sum" else None
