@@ -1,6 +1,5 @@
 # Each target builds the virtual environment that it needs. Pass options as ARGS="...".
 PYTHON ?= python3
-TRITON := triton==3.6.0
 
 .PHONY: demo test docs test-env
 
@@ -18,7 +17,7 @@ test-env: .venv-test/.installed
 
 # Wheels only, so that no compiler is needed. The package is built by the pinned setuptools.
 define environment
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; set PYTHON")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("Python 3.15 or newer is needed; set PYTHON")'
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --only-binary :all: --requirement $<
 	$(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
@@ -28,10 +27,6 @@ endef
 	$(environment)
 	touch $@
 
-# CUDA builds of torch bring a triton of their own, which a pin in the requirements would conflict with.
 .venv-test/.installed: requirements/test.txt requirements/demo.txt requirements/pins.txt setup.cfg
 	$(environment)
-	if [ "$$(uname -s)" = Linux ] && ! $(@D)/bin/python -m pip show --quiet triton 2>/dev/null; then \
-		$(@D)/bin/python -m pip install --quiet --only-binary :all: --constraint requirements/pins.txt $(TRITON); \
-	fi
 	touch $@

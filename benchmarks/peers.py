@@ -12,12 +12,14 @@ from torch import Tensor
 from benchmarks import graphblas
 from benchmarks.harness import GRAPHBLAS, Contender
 from benchmarks.inputs import pointers
+from examples import torchscript
 from pyhybrid import MaskedTensor, SparseTensor
 
 
 @functools.cache
 def installed(package: str) -> Any:
     """Return an optional peer, or None."""
+    torchscript.restore()
     return importlib.import_module(package) if importlib.util.find_spec(package) else None
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torchscript
 from readers.molecule_graphs import ATOM_CATEGORIES, BOND_CATEGORIES
 from readers.smiles import read_molecules
 
@@ -55,6 +56,7 @@ def from_csv(
 
 def from_zinc(folder: str | Path) -> Splits:
     """Load PyG's ZINC subset with its own splits. PyG downloads it into `folder` unless it is there."""
+    torchscript.restore()
     try:
         from torch_geometric.datasets import ZINC
     except ImportError:

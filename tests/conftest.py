@@ -4,7 +4,10 @@ import os
 import pytest
 
 import pyhybrid
+from examples import torchscript
 from pyhybrid._kernels.choice import BACKENDS
+
+torchscript.restore()
 
 
 def require(package):

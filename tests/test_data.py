@@ -77,13 +77,17 @@ def test_unbatching_gives_the_graphs_back(graphs, layout):
         close(A.to_dense()[tuple(graph["edge_index"])], graph["edge_attr"])
 
 
+class Graphs(list):
+    """A spawned worker imports this module for the class, and can then import PyG for the items."""
+
+
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_pyg_graphs_through_workers(graphs, start, monkeypatch):
     Data, collate = require("torch_geometric.data").Data, Collate(KHop(2), "masked" if start == "fork" else "sparse")
     direct = collate(graphs)
     options = {"num_workers": 1, "multiprocessing_context": start, "timeout": 120}
-    (batch,) = torch.utils.data.DataLoader([Data(**graph) for graph in graphs], 6, collate_fn=collate, **options)
+    (batch,) = torch.utils.data.DataLoader(Graphs(Data(**one) for one in graphs), 6, collate_fn=collate, **options)
     close(batch.X.to_dense(), direct.X.to_dense())
     close(Data(**batch.unbatch()[0]).edge_index, graphs[0]["edge_index"])
     pinned = []

@@ -61,7 +61,9 @@ def test_torchs_own_kinds():
 @pytest.mark.parametrize("form", ["coo", "csr", "csc", "lil", "dia", "bsr", "dok"])
 def test_scipy(form):
     mmread = require("scipy.io").mmread
-    matrix = mmread(io.StringIO("%%MatrixMarket matrix coordinate real symmetric\n3 3 3\n1 1 2\n3 1 -1.5\n3 2 4\n"))
+    matrix = mmread(
+        io.StringIO("%%MatrixMarket matrix coordinate real symmetric\n3 3 3\n1 1 2\n3 1 -1.5\n3 2 4\n"), spmatrix=False
+    )
     A, x = SparseTensor.from_scipy(matrix.asformat(form)), np.arange(6.0).reshape(3, 2)
     close(A @ x, matrix @ x)
     assert ((A @ A.T).to_scipy() != matrix @ matrix.T).nnz == 0

@@ -178,7 +178,7 @@ def test_other_tracers_record_the_kernels_or_refuse(kind):
     model, values = Model(X, A), torch.randn_like(X._values)
     close(make_fx(model)(torch.randn_like(values))(values), model(values))
     with pytest.raises(RuntimeError, match=r"use torch\.export"):
-        torch.jit.trace(model, values)
+        torch.jit._trace.trace(model, values)
 
 
 def test_an_operator_refuses_tensors_that_do_not_fit():

@@ -447,6 +447,8 @@ def test_joins(name, kind):
 def test_selecting_works_if_pyg_was_imported_first():
     require("torch_geometric")
     script = """
+        from examples import torchscript
+        torchscript.restore()
         import torch, torch_geometric, pyhybrid
         t = pyhybrid.MaskedTensor([[1, 2], [3, 4]], [True, True])
         assert torch.equal(t.select(0, 1).data, t.index_select(0, torch.tensor([1])).data[0])

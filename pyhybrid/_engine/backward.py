@@ -95,7 +95,10 @@ def _known(saved: Saved, tensors: Sequence[Tensor | None]) -> list[Tensor | floa
 
 def plain_gradient(upstream: Tensor) -> Tensor:
     """Return a gradient in plain memory. Autograd may send one in a sparse layout, or zeros that have none."""
-    return torch.zeros_like(upstream) if private.is_symbolic_zero(upstream) else upstream.to_dense().contiguous()
+    if private.is_symbolic_zero(upstream):
+        return torch.zeros_like(upstream)
+    # Under nested transforms, torch's `to_dense` of a strided tensor raises, or loses its tangent.
+    return (upstream if upstream.layout is torch.strided else upstream.to_dense()).contiguous()
 
 
 def _ties(task: Task, known: Operands, run: Run) -> Tensor:

@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
     def of(name: str, structures: Sequence[AnyStructure | None], device: torch.device) -> "Recipe":
         """Describe structures. There is always one tensor, which gives the device."""
         if torch.jit.is_tracing():
-            raise RuntimeError("torch.jit.trace cannot record pyhybrid's kernels; use torch.export or torch.compile")
+            raise RuntimeError("TorchScript cannot record pyhybrid's kernels; use torch.export or torch.compile")
         words, tensors = [name], []
         sizes: list[int] = []
         for structure in structures:

@@ -16,7 +16,7 @@ from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes, unwrapped
-from pyhybrid._tensor.base import H, Hybrid, HybridTensor
+from pyhybrid._tensor.base import H, Hybrid, HybridTensor, as_plain
 from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import InputError
 
@@ -139,7 +139,7 @@ def with_mask(tensor: H, mask: object) -> H:
     if isinstance(flags, HybridTensor) and is_listed and flags.shape == shape and not tensor._is_masked:
         pattern = without_zeros(shapes.with_structural(flags, flags.ndim))._structure
     else:
-        structure = Mask.of(flags.to_dense().expand(shape), "mask")
+        structure = Mask.of(as_plain(flags).expand(shape), "mask")
         if tensor._is_masked:
             return tensor._like(structure, tensor._entries())
         pattern = lookup.valid_entries(structure)
@@ -149,5 +149,5 @@ def with_mask(tensor: H, mask: object) -> H:
 def count(tensor: Hybrid, dims: tuple[int, ...]) -> Tensor:
     """Count the elements of the entries over `dims`. Those dims, and all dense ones, get the size 1."""
     structural = tensor._structural_dim
-    entries = reduced(presence(tensor), "sum", tuple([dim for dim in dims if dim < structural]), True).to_dense()
+    entries = as_plain(reduced(presence(tensor), "sum", tuple([dim for dim in dims if dim < structural]), True))
     return spread(entries, tensor.ndim) * math.prod([tensor.shape[dim] for dim in dims if dim >= structural])

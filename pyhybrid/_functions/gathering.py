@@ -9,7 +9,7 @@ from pyhybrid import checks
 from pyhybrid._functions import entries, indexing, shapes
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Mask
-from pyhybrid._tensor.base import Hybrid, HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain
 from pyhybrid.checks import InputError
 
 
@@ -37,7 +37,7 @@ def gather(input: Hybrid | Tensor, dim: int, index: Hybrid | Tensor, *, sparse_g
         return _gathered_at_entries(input, dim, index._like(index._structure, positions))
     found = _gathered(input, dim, positions)
     if isinstance(found, Tensor) or found._has_fill:
-        return index._like(index._structure, found.to_dense())
+        return index._like(index._structure, as_plain(found))
     return entries.filtered(found, entries.presence(shapes.with_structural(index, found._structural_dim)))
 
 

@@ -16,7 +16,7 @@ from pyhybrid._functions import shapes
 from pyhybrid._planning import selection
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes, tracing, unwrapped
-from pyhybrid._tensor.base import H, HybridTensor
+from pyhybrid._tensor.base import H, HybridTensor, as_plain
 from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import IndexingError, InputError
 
@@ -121,7 +121,7 @@ def _index_tensors(item: Any, shape: Sequence[int], dim: int) -> Sequence[Tensor
     if item.shape != shape[dim : dim + item.ndim]:
         raise IndexingError(f"a boolean index of shape {list(item.shape)} does not fit {list(shape)} from dim {dim} on")
     if isinstance(item, Tensor) or item._is_masked or item._fills().any():
-        return item.to_dense().nonzero().unbind(1)
+        return as_plain(item).nonzero().unbind(1)
     item = shapes.with_structural(item, item.ndim)
     return item._structure.tensor[:, item._values].unbind()
 

@@ -13,7 +13,7 @@ from pyhybrid._functions.elementwise import combined
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Mask
-from pyhybrid._tensor.base import Hybrid
+from pyhybrid._tensor.base import Hybrid, as_plain
 from pyhybrid.checks import InputError
 
 #: For each interpolation, how it rounds a rank. The others lie between two values.
@@ -102,7 +102,7 @@ def _fill_varies(tensor: Hybrid, dim: int) -> bool:
 def median(input: Hybrid, dim: int | None = None, keepdim: bool = False) -> Any:
     """Return `(values, indices)` along `dim`, or else the median of all. Of two middle values, it is the lower."""
     if dim is None:
-        return median(shapes.flatten(input), 0).values.to_dense()
+        return as_plain(median(shapes.flatten(input), 0).values)
     dim = checks.dim(dim, input.ndim, "dim")
     if dim >= input._structural_dim:
         # torch's median reads beyond the memory of an expanded tensor, such as a fill value.
@@ -124,7 +124,7 @@ def quantile(
     if interpolation not in _INTERPOLATIONS:
         raise InputError(f"interpolation is {interpolation!r}; use one of {', '.join(_INTERPOLATIONS)}")
     if dim is None:
-        found = quantile(shapes.flatten(input), shares, 0, interpolation=interpolation).to_dense()
+        found = as_plain(quantile(shapes.flatten(input), shares, 0, interpolation=interpolation))
         return found.reshape(shares.shape + (1,) * input.ndim) if keepdim else found
     dim = checks.dim(dim, input.ndim, "dim")
 

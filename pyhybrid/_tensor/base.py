@@ -466,6 +466,11 @@ class HybridTensor(Described, Generic[S]):
 Hybrid = HybridTensor[Any]
 
 
+def as_plain(tensor: Hybrid | Tensor) -> Tensor:
+    """Return a tensor of any kind as a plain one. Under nested transforms, torch's own `to_dense` loses tangents."""
+    return tensor if isinstance(tensor, Tensor) else tensor.to_dense()
+
+
 def leading(tensors: Sequence[H]) -> H:
     """Return the operand that a result takes after: the first of the most derived class, with everyone's `attrs`."""
     first = tensors[0]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pyhybrid import checks
-from pyhybrid._tensor.base import HybridTensor
+from pyhybrid._tensor.base import HybridTensor, as_plain
 from pyhybrid.backend.products import spmm
 from pyhybrid.checks import InputError
 from pyhybrid.masked import MaskedTensor
@@ -31,7 +31,7 @@ def pool_tuples(X: SparseTensor | MaskedTensor, nodes: SparseTensor | MaskedTens
     shape, roots = checks.instance(X, HybridTensor, "X")._structure.shape, 1 + _padded(nodes)
     if len(shape) <= roots or shape[:roots] != nodes._structure.shape[-roots:]:
         raise InputError(f"X has the structural shape {list(shape)}, which is not tuples of {list(nodes.shape)} nodes")
-    h = X.reduce(aggr, range(roots, len(shape))).to_dense()
+    h = as_plain(X.reduce(aggr, range(roots, len(shape))))
     return nodes.with_values(h) if roots == 2 else h
 
 

@@ -17,14 +17,13 @@ from pyhybrid._functions.neural.entries import (
     moved_last,
     on_shared_entries,
     operand,
-    plain,
 )
 from pyhybrid._functions.neural.losses import chosen_reduction, reduced_loss
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import innermost, tracing
-from pyhybrid._tensor.base import Hybrid, HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain
 from pyhybrid.checks import InputError
 
 
@@ -104,7 +103,7 @@ def _loss(criterion: _Criterion, input: AnyTensor, target: AnyTensor, reduction:
         fills.require_small(input.shape, input._values)
         input = input.to_dense()
     if not has_gaps(input) and not has_gaps(target):
-        return criterion.of(plain(input), plain(target), reduction)
+        return criterion.of(as_plain(input), as_plain(target), reduction)
 
     scores = _classes_last(input, dim)
     has_labels = is_integral(target.dtype)

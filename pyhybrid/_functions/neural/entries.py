@@ -12,7 +12,7 @@ from pyhybrid._engine.broadcast import spread
 from pyhybrid._functions import densifying, elementwise, groups, shapes
 from pyhybrid._functions.broadcasting import hybrids_among, lined_up, values_on
 from pyhybrid._planning.structures import Mask
-from pyhybrid._tensor.base import Hybrid, HybridTensor, leading
+from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain, leading
 
 AnyTensor = Hybrid | Tensor
 
@@ -25,11 +25,6 @@ def operand(value: object, argument: str) -> AnyTensor:
 def has_gaps(tensor: object) -> TypeGuard[Hybrid]:
     """Tell whether a tensor's missing entries are to be skipped: it is masked, or sparse without a fill value."""
     return isinstance(tensor, HybridTensor) and not tensor._has_fill
-
-
-def plain(tensor: AnyTensor) -> Tensor:
-    """Return a tensor of any kind as a plain one."""
-    return tensor if isinstance(tensor, Tensor) else tensor.to_dense()
 
 
 def moved_last(tensor: AnyTensor, dim: int) -> AnyTensor:
@@ -59,7 +54,7 @@ def on_shared_entries(function: Callable[..., Tensor], given: Sequence[AnyTensor
     Unlike an elementwise function it may reduce dense dims, and check the range of its inputs: padding is 0.
     """
     if any(part._is_masked for part in hybrids_among(given)):
-        given = [part if has_gaps(part) else plain(part) for part in given]
+        given = [part if has_gaps(part) else as_plain(part) for part in given]
         elementwise.require_one_kind(given)
     operands, _ = lined_up(given)
     deciding = [part for part in operands if has_gaps(part)]

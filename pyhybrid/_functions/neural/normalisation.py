@@ -9,12 +9,12 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._functions import fills
 from pyhybrid._functions.elementwise import combined
-from pyhybrid._functions.neural.entries import AnyTensor, plain
+from pyhybrid._functions.neural.entries import AnyTensor
 from pyhybrid._functions.neural.norms import has_too_many_groups, widened
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
 from pyhybrid._runtime import private
-from pyhybrid._tensor.base import Hybrid, HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain
 from pyhybrid.checks import InputError
 
 
@@ -123,7 +123,7 @@ def _centred_on_batch(
     dims = (0, *range(2, input.ndim))
 
     def of_channels(tensor: Hybrid, reduction: str) -> Tensor:
-        return plain(reduced(tensor, reduction, dims, True))[0]
+        return as_plain(reduced(tensor, reduction, dims, True))[0]
 
     mean = of_channels(input, "mean")
     if running_mean is None or running_var is None:

@@ -12,10 +12,10 @@ from pyhybrid._engine.aggregate import is_integral
 from pyhybrid._functions import fills, indexing, signatures
 from pyhybrid._functions.broadcasting import hybrids_among, lined_up
 from pyhybrid._functions.elementwise import Rule, combined
-from pyhybrid._functions.neural.entries import AnyTensor, operand, plain
+from pyhybrid._functions.neural.entries import AnyTensor, operand
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
-from pyhybrid._tensor.base import Hybrid
+from pyhybrid._tensor.base import Hybrid, as_plain
 from pyhybrid.checks import Dims, InputError
 
 
@@ -77,7 +77,7 @@ def vector_norm(
     if not dims or not x.ndim:
         dims = tuple(range(x.ndim))
     norms = _norms(signatures.cast(x, dtype), ord, dims, keepdim)
-    return plain(norms) if dim is None else norms
+    return as_plain(norms) if dim is None else norms
 
 
 def norm(
@@ -116,7 +116,7 @@ def matrix_norm(
         summed = dims[0] if abs(ord) == 1 else dims[1]
         sums = reduced(combined(torch.abs, widened(input, "a norm")), "sum", (summed,), True, sparse=True)
         norms = reduced(sums, "max" if ord > 0 else "min", dims, keepdim).to(_real(input.dtype))
-    return plain(norms) if dim is None and input.ndim == 2 else norms
+    return as_plain(norms) if dim is None and input.ndim == 2 else norms
 
 
 def linalg_norm(

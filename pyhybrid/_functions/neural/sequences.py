@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pyhybrid._engine.broadcast import spread
 from pyhybrid._functions.elementwise import combined
-from pyhybrid._functions.neural.entries import AnyTensor, as_whole_rows, has_gaps, operand, plain
-from pyhybrid._tensor.base import Hybrid
+from pyhybrid._functions.neural.entries import AnyTensor, as_whole_rows, has_gaps, operand
+from pyhybrid._tensor.base import Hybrid, as_plain
 from pyhybrid.checks import InputError
 
 
@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
         if tensor.ndim < 2:
             raise InputError(f"{argument} has shape {list(tensor.shape)}; it needs a dim of tokens and one of features")
         if not has_gaps(tensor):
-            return Tokens(plain(tensor), None)
+            return Tokens(as_plain(tensor), None)
         rows = as_whole_rows(tensor, tensor.ndim - 1)
         if rows is None:
             raise InputError(

@@ -1,0 +1,9 @@
+"""Lets PyG 2.8 be imported. It calls `torch.jit.script`, which torch 2.16 has only under a private name."""
+
+import torch
+from torch.jit import _script
+
+
+def restore() -> None:
+    """Give the function its public name back."""
+    vars(torch.jit).setdefault("script", _script.script)
