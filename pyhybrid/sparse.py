@@ -88,16 +88,7 @@ class SparseTensor(TensorLike[Pattern]):
         attrs: Mapping[Any, Any] | None = None,
     ) -> None:
         reduction = checks.reduction(reduce, "reduce")
-        coordinates = checks.indices(indices, "indices", ("sparse_dim", "nnz"))
-        if values is not None:
-            given = values
-            values = checks.tensor(given, "values")
-            if not isinstance(given, Tensor):
-                values = values.to(coordinates.device)
-            elif not isinstance(indices, Tensor):
-                coordinates = coordinates.to(values.device)
-        sparse_shape = _sparse_shape(coordinates, values, None if shape is None else checks.sizes(shape, "shape"))
-        listing = Pattern.of(coordinates, sparse_shape, "indices")
+        listing, values = _checked_entries(indices, values, None if shape is None else checks.sizes(shape, "shape"))
         if is_coalesced:
             listing = lookup.pattern_from(_claimed_canonical, [listing], listing.shape, listing.rows[0])
         if _must_follow(values, listing):
@@ -197,10 +188,19 @@ class SparseTensor(TensorLike[Pattern]):
         tensor([[0., 5.],
                 [7., 0.]])
         """
-        indices, sizes = constructing.of_compressed_rows(crow_indices, col_indices, shape)
+        pointers = checks.indices(crow_indices, "crow_indices", ("rows + 1",))
+        columns = checks.indices(col_indices, "col_indices", ("nnz",))
+        checks.same_device(pointers.device, columns.device, "crow_indices and col_indices")
         if isinstance(values, Tensor) and not isinstance(col_indices, Tensor):
-            indices = indices.to(values.device)
-        return cls(indices, values, sizes, **options)
+            pointers, columns = pointers.to(values.device), columns.to(values.device)
+        return cls._of(*interop.of_compressed_rows(pointers, columns, values, shape), **options)
+
+    @classmethod
+    def _of(cls, indices: Tensor | Pattern, values: Any, shape: Sequence[int], **options: Any) -> Self:
+        """Call the constructor. The library's own takes a pattern as it is, and a subclass's gets its indices."""
+        if isinstance(indices, Pattern) and cls.__init__ is not SparseTensor.__init__:
+            return cls(indices.public_copy(), values, shape, **options)
+        return cls(indices, values, shape, **options)
 
     @classmethod
     def from_edge_index(
@@ -249,7 +249,7 @@ class SparseTensor(TensorLike[Pattern]):
     @classmethod
     def from_torch_sparse_csr(cls, A: Tensor) -> Self:
         """Convert from `torch.sparse_csr`, with any batch dims as sparse ones. Gradients flow back to `A`."""
-        return cls(*interop.of_torch(A, torch.sparse_csr))
+        return cls._of(*interop.of_torch(A, torch.sparse_csr))
 
     def to_torch_sparse_csr(self) -> Tensor:
         """Convert two sparse dims to `torch.sparse_csr`. Gradients flow back to the values."""
@@ -258,7 +258,7 @@ class SparseTensor(TensorLike[Pattern]):
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
         """Copy a SciPy sparse array or matrix of any format. As in SciPy, the absent entries are zeros."""
-        return cls(*interop.of_scipy(matrix))._filled_with(0)
+        return cls._of(*interop.of_scipy(matrix))._filled_with(0)
 
     def to_scipy(self) -> Any:
         """Copy into a SciPy `csr_array` or, unless there are two dims, a `coo_array`."""
@@ -390,9 +390,25 @@ class SparseTensor(TensorLike[Pattern]):
 CLASSES[Pattern] = SparseTensor
 
 
-def _sparse_shape(coordinates: Tensor, values: Tensor | None, shape: Shape | None) -> Shape | None:
-    """Check that indices, values and shape describe one tensor, and return the sparse sizes."""
-    dims, entries = coordinates.shape
+def _checked_entries(indices: Any, given: Any, shape: Shape | None) -> tuple[Pattern, Tensor | None]:
+    """Return the constructor's indices, in their own order, and its values."""
+    source = indices if isinstance(indices, Pattern) else checks.indices(indices, "indices", ("sparse_dim", "nnz"))
+    values = None if given is None else checks.tensor(given, "values")
+    if values is not None:
+        if not isinstance(given, Tensor):
+            values = values.to(source.device)
+        elif not isinstance(indices, (Tensor, Pattern)):
+            source = source.to(values.device)
+        checks.same_device(source.device, values.device, "indices and values")
+    if isinstance(source, Pattern):
+        _sparse_shape(len(source.shape), source.rows[0], values, shape)
+        return source, values
+    dims, entries = source.shape
+    return Pattern.of(source, _sparse_shape(dims, entries, values, shape), "indices"), values
+
+
+def _sparse_shape(dims: int, entries: int, values: Tensor | None, shape: Shape | None) -> Shape | None:
+    """Check that indices of these sizes, values and shape describe one tensor, and return the sparse sizes."""
     dense: Shape = ()
     if values is not None:
         if not values.ndim or values.shape[0] != entries:
@@ -401,7 +417,6 @@ def _sparse_shape(coordinates: Tensor, values: Tensor | None, shape: Shape | Non
                 f"indices has shape {[dims, entries]}, one column for each of {entries} entries, but values has shape "
                 f"{list(values.shape)}; " + (_FLIPPED if flipped else "give one row of values an entry")
             )
-        checks.same_device(coordinates.device, values.device, "indices and values")
         dense = tuple(values.shape[1:])
     if shape is not None and (len(shape) < dims or shape[dims:] not in ((), dense)):
         few = ", with too few dims" if len(shape) < dims + len(dense) else ""

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import typing
 
 import pytest
 
@@ -8,6 +9,8 @@ from examples import torchscript
 from pyhybrid._kernels.choice import BACKENDS
 
 torchscript.restore()
+# PyG's layers, which serve as references, leave out an argument that Python 3.15 requires.
+typing._eval_type.__defaults__ = ((),)
 
 
 def require(package):

@@ -5,6 +5,8 @@ import io
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pyhybrid import InputError, MaskedTensor, SparseTensor, spmm
 from tests.conftest import require
@@ -115,8 +117,51 @@ def test_errors(call, message):
         call()
 
 
-@pytest.mark.parametrize("pointers", [[0, 3, 2], [1, 1, 2], [0, 1, 5], [0, 2]])
+@pytest.mark.parametrize("pointers", [[0, 3, 2], [1, 1, 2], [0, 1, 5], [0, -1, 2], [0, 2]])
 def test_damaged_row_pointers_are_refused(pointers):
     matrix = torch.sparse_csr_tensor(pointers, [0, 1], [1.0, 2.0], (2, 2), check_invariants=False)
-    with pytest.raises(InputError, match="row pointers must rise from 0 to 2"):
+    with pytest.raises(InputError, match=r"row pointers (must rise from 0 to 2|describe 1)"):
         SparseTensor.from_torch_sparse_csr(matrix)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_compressed_rows_give_what_their_coordinates_do(request, is_large):
+    if is_large:
+        request.getfixturevalue("as_if_large")
+
+    @given(st.lists(st.lists(st.integers(-1, 6), max_size=4), min_size=1, max_size=6), st.booleans())
+    def agree(rows, is_tidy):
+        if is_tidy:
+            rows = [sorted(set(row) - {-1, 6}) for row in rows]
+        pointers = torch.tensor([0, *map(len, rows)]).cumsum(0)
+        columns = torch.tensor([column for row in rows for column in row], dtype=torch.int64)
+        values, shape = torch.randn(len(columns)), (len(rows), 6)
+        if any(column in (-1, 6) for column in columns.tolist()):
+            with pytest.raises(InputError, match=r"holds (-1|6)"):
+                SparseTensor.from_csr(pointers, columns, values, shape)
+            return
+        expected = SparseTensor(torch.stack([torch.repeat_interleave(pointers.diff()), columns]), values, shape)
+        found = SparseTensor.from_csr(pointers, columns, values, shape)
+        pointers.zero_()
+        columns.zero_()
+        assert torch.equal(found, expected)
+
+    agree()
+
+
+def test_sorted_rows_stay_compressed():
+    sparse = require("scipy.sparse")
+    matrix = sparse.random_array((3000, 2000), density=0.02, format="csr", rng=0)
+    A, expected = SparseTensor.from_scipy(matrix), matrix.toarray()
+    assert A._structure.has_pointers
+    assert not A._structure.compact._derived
+    matrix.indices[:] = matrix.data[:] = 0
+    close(A.to_dense(), expected)
+
+
+def test_a_subclass_gets_compressed_rows_as_indices():
+    class Flipped(SparseTensor):
+        def __init__(self, indices, values, shape):
+            super().__init__(indices.flip(0), values, shape[::-1])
+
+    assert Flipped.from_csr([0, 1, 1], [2], [5.0], (2, 3)).to_dense().tolist() == [[0, 0], [0, 0], [5, 0]]

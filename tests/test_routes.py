@@ -89,6 +89,15 @@ def test_a_narrow_scatter_does_not_sort(routes, aggr):
     assert "sort" not in routes
 
 
+def test_a_scatter_by_an_expanded_index_adds_whole_rows(routes):
+    src = torch.randn(20_000, 16)
+    torch_scatter_reduce(0, src, torch.randint(100, (20_000, 1)).expand_as(src), 100)
+    assert routes == {"sort", "rows"}
+    routes.clear()
+    torch_scatter_reduce(0, src, torch.randint(100, src.shape), 100)
+    assert routes == {"stream"}
+
+
 def test_a_sorted_scatter_and_a_wide_one_go_by_rows(routes):
     index = torch.randint(5000, (100_000,))
     torch_scatter_reduce(0, torch.randn(100_000), index.sort().values, 5000)
@@ -282,6 +291,16 @@ def test_a_product_onto_a_target_is_planned_once(plans):
     assert torch.equal(first.values, spspmm(A, 1, B, 0, tar_ind=A.indices).values)
     assert torch.equal(first.values, contract("zy,xz->xy", B, A, onto=A).values)
     assert len(plans) == 1
+
+
+def test_a_copy_of_an_operands_indices_is_that_operand(plans):
+    A = SparseTensor([[0, 0, 1], [0, 1, 1]], [1.0, 2.0, 3.0])
+    target = torch.tensor(A.indices.tolist())
+    assert spspmm(A, 1, A, 0, tar_ind=target).values.tolist() == [1, 8, 9]
+    contract("ik,kj->ij", A, A, onto=A)
+    assert len(plans) == 1
+    target[:, 1] = torch.tensor([1, 0])
+    assert spspmm(A, 1, A, 0, tar_ind=target).values.tolist() == [1, 0, 9]
 
 
 def test_transposes_share_a_plan(plans):

@@ -33,6 +33,15 @@ def test_scatter_by_an_index_of_several_dims(aggr, dim, shape):
     close(torch_scatter_reduce(dim, src, index, None, aggr), expected.narrow(dim, 0, int(index.max()) + 1))
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("shape", [(4, 1, 1), (1, 5, 1), (4, 1, 3), (4, 5, 3)])
+def test_scatter_by_an_expanded_index(as_if_large, dim, shape):
+    src = torch.randn(4, 5, 3, dtype=torch.float64)
+    index = torch.randint(3, shape).expand_as(src)
+    expected = src.new_zeros([6 if other == dim else size for other, size in enumerate(src.shape)])
+    close(torch_scatter_reduce(dim, src, index, 6), expected.scatter_add(dim, index, src))
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
 def test_scatter_by_an_empty_index_of_several_dims(shape):
     index = torch.zeros(shape, dtype=torch.long)

@@ -66,10 +66,11 @@ def route_of(factors: Sequence[Factor], goal: Goal) -> Route:
     given = None if isinstance(goal.target, type) else goal.target
     kind = goal.target.__name__ if isinstance(goal.target, type) else ""
     key = (goal.labels, kind, *[factor.labels for factor in factors])
-    return cached_on(key, (given, *[factor.structure for factor in factors]), lambda: _route(factors, goal))
+    return cached_on(key, (given, *[factor.structure for factor in factors]), lambda: new_route(factors, goal))
 
 
-def _route(factors: Sequence[Factor], goal: Goal) -> Route:
+def new_route(factors: Sequence[Factor], goal: Goal) -> Route:
+    """Like `route_of`, for a caller that has a cache of its own."""
     distinct: list[Factor] = []
     roles = []
     for factor in factors:

@@ -271,6 +271,8 @@ def _log_softmax(x: Node, peak: Node, total: Node) -> Node:
 FORMULAS["product"] = lambda *factors: functools.reduce(Node.__mul__, factors) if factors else as_node(1)
 FORMULAS["rank_if_attained"] = lambda x, rank, extremum: where(attains(x, extremum), cast(rank, Kind.INTEGER), 0)
 FORMULAS["shifted_exp"] = lambda x, peak: real("exp", x - finite_or_zero(peak))
+FORMULAS["squared_error"] = lambda x, target: (x - target) * (x - target)
+FORMULAS["absolute_error"] = lambda x, target: abs(x - target)
 FORMULAS["softmax"] = _softmax
 FORMULAS["log_softmax"] = _log_softmax
 FORMULAS["softmax_gradient"] = lambda upstream, out, pooled: out * (upstream - pooled)

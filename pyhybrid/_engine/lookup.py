@@ -71,7 +71,7 @@ def _planned(equation: str, structures: tuple[AnyStructure | None, ...]) -> tupl
         return untraced(_planned, equation, structures)
     spelling = spellings.standard(equation, tuple(map(type, structures)))
     target = structures[OUT]
-    if target is not None:
+    if isinstance(target, Full):
         memory.require(8 * math.prod(target.rows), target.device, "the result", memory.TOO_DENSE)
     plan, pattern = derived_for_real(_plan, spelling.equation, *spelling.arranged(structures))
     return spelling.as_given(plan), pattern

@@ -32,42 +32,51 @@ def derived_for_real(function: Callable[..., T], *arguments: Any, known: T | Non
     """Like `derived`, also while tracing. `known` is the result, if the caller happens to have it."""
     if torch.compiler.is_dynamo_compiling():
         return untraced(functools.partial(derived_for_real, known=known), function, *arguments)
-
-    def build(key: Hashable, structures: list[Structure]) -> T:
-        if not structures:
-            return function(*arguments)
-        value = known or structures[0].unpacked(key, structures[1:], lambda: function(*arguments))
-        for partner in structures[1:]:
-            partner.is_partner = partner.is_partner or partner is not structures[0]
-        return journal.note(value, derived_for_real, function, *arguments)
-
-    return _cached(function, arguments, build)
+    key, structures = _split(function, arguments)
+    if not structures:
+        return _of_plain(key, functools.partial(function, *arguments), arguments)
+    owner, *partners = structures
+    entry = owner.cache.find(key, partners)
+    if entry is not None:
+        return entry.value
+    value = known or outside_modes(owner.unpacked, key, partners, functools.partial(function, *arguments))
+    for partner in partners:
+        partner.is_partner = partner.is_partner or partner is not owner
+    return _kept(key, structures, journal.note(value, derived_for_real, function, *arguments))
 
 
 def cached_on(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
     """Return `build()`, computed once for these structures. It stays behind when they move, so it must be cheap."""
-    return build() if tracing() else _cached(None, (key, *structures), lambda *_: build())
+    if tracing():
+        return build()
+    key, objects = _split(key, structures)
+    if not objects:
+        return _of_plain(key, build, structures)
+    entry = objects[0].cache.find(key, objects[1:])
+    return _kept(key, objects, outside_modes(build)) if entry is None else entry.value
 
 
-def _cached(name: Hashable, arguments: Sequence[Any], build: Callable[[Hashable, list[Structure]], T]) -> T:
-    """Cache on the first structure that is an object. All else counts by value."""
-    objects: list[Structure] = []
+def _split(name: Hashable, arguments: Sequence[Any]) -> tuple[Hashable, list[Structure]]:
+    """Return a key of all that counts by value, and the structures, which count by identity."""
+    structures: list[Structure] = []
     parts: list[Hashable] = [name]
     for argument in arguments:
         if isinstance(argument, Structure):
-            objects.append(argument)
+            structures.append(argument)
             parts.append(True)
         else:
             parts.append(argument)
-    key = tuple(parts)
-    if objects:
-        cache, partners = objects[0].cache, objects[1:]
-        entry = cache.find(key, partners)
-        if entry is not None:
-            return entry.value
-        return cache.get(key, lambda: build(key, objects), *partners, keep=lambda value: _is_young(value, objects))
-    small = math.prod([math.prod(one.shape) for one in arguments if isinstance(one, Full)]) <= 4096
-    return _PLAIN.get(key, lambda: build(key, objects)) if small else outside_modes(build, key, objects)
+    return tuple(parts), structures
+
+
+def _of_plain(key: Hashable, build: Callable[[], T], arguments: Sequence[Any]) -> T:
+    is_small = math.prod([math.prod(one.shape) for one in arguments if isinstance(one, Full)]) <= 4096
+    return _PLAIN.get(key, build) if is_small else outside_modes(build)
+
+
+def _kept(key: Hashable, structures: list[Structure], value: T) -> T:
+    """Cache a new value on the first of the structures that it follows from."""
+    return structures[0].cache.add(key, structures[1:], value) if _is_young(value, structures) else value
 
 
 def _is_young(value: Any, parents: Sequence[Structure]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyhybrid._engine import reductions
 from pyhybrid._engine.aggregate import lowered
-from pyhybrid._engine.factors import Factor, Goal, route_of
+from pyhybrid._engine.factors import Factor, Goal, new_route
 from pyhybrid._engine.graphs import AnyPlan
 from pyhybrid._engine.messages import applying
 from pyhybrid._engine.ordering import is_one_kernel
@@ -45,6 +45,6 @@ def shortcut_of(factors: Sequence[Factor], goal: Goal, values: Sequence[Tensor])
             return None
     if not is_one_kernel(factors, goal):
         return None
-    route = route_of(factors, goal)
+    route = new_route(factors, goal)
     found = lowered(route.plan, applying("product", route.roles), values)
     return Shortcut(route.plan, route.derived, found.task) if found.is_direct else None

@@ -1,4 +1,4 @@
-"""The indices, values and shapes of matrices that are given by their diagonals or by compressed rows."""
+"""The indices, values and shapes of a matrix that is given by its diagonals."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,18 +42,3 @@ def _along_diagonal(values: Tensor, offset: int, shape: tuple[int, ...]) -> Tens
     if values.ndim and len(values) not in (1, length):
         raise InputError(f"diagonal {offset} has {len(values)} values, but in the shape {list(shape)} it has {length}")
     return values.expand(length, *values.shape[1:])
-
-
-def of_compressed_rows(pointers: Any, columns: Any, shape: Sequence[int] | None) -> tuple[Tensor, Sequence[int]]:
-    """Return the indices and the shape of a matrix in CSR form."""
-    starts = checks.indices(pointers, "crow_indices", ("rows + 1",)).long()
-    columns = checks.indices(columns, "col_indices", ("nnz",)).long()
-    checks.same_device(starts.device, columns.device, "crow_indices and col_indices")
-    counts = starts.diff()
-    if not len(starts) or starts[0] != 0 or starts[-1] != len(columns) or (counts < 0).any():
-        raise InputError(f"crow_indices must rise from 0 to the number of entries, {len(columns)}")
-    if shape is None:
-        shape = (len(counts), max(int(columns.max()) + 1, 0) if len(columns) else 0)
-    elif checks.sizes(shape, "shape")[:1] != (len(counts),):
-        raise InputError(f"shape is {list(shape)}, but crow_indices describes {len(counts)} rows")
-    return torch.stack([torch.repeat_interleave(counts, output_size=len(columns)), columns]), shape

@@ -69,6 +69,9 @@ def _form(operand: Operand) -> Form:
 
 def _arranged(operand: Operand, labels: str, dense: str) -> Operand:
     """Move the dims labelled in `dense` to the end, as dense dims that broadcast. The others lead, in their order."""
+    if labels.endswith(dense) or set(labels).isdisjoint(dense):
+        count = len(labels.rstrip(dense))
+        return operand if isinstance(operand, Tensor) else shapes.with_structural(operand, count)
     leading = [dim for dim, label in enumerate(labels) if label not in dense]
     own = [label for label in dense if label in labels]
     order = leading + [labels.index(label) for label in own]

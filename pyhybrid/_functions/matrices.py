@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from pyhybrid import checks
@@ -10,6 +11,7 @@ from pyhybrid._engine.linear import linear as linear_map
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.elementwise import dense_if_sparse
 from pyhybrid._planning.equations import letters
+from pyhybrid._runtime.cache import memoized
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract, multiply
@@ -19,24 +21,40 @@ def matmul(input: object, other: object) -> Any:
     """Multiply the last two dims of the whole shapes as matrices, with torch's rules for the other dims."""
     a = _operand(input)
     b = _operand(other)
-    if not a.ndim or not b.ndim:
-        raise InputError(f"@ needs at least one dim in each operand, got shapes {list(a.shape)} and {list(b.shape)}")
-    if a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+    left, right = a.shape, b.shape
+    # The columns of the second operand can stay a dense dim, which the kernels vectorise.
+    columns = int(len(right) > 1 and (isinstance(b, Tensor) or b.dense_dim > 0))
+    equation = _equation(left, right, columns)
+    if isinstance(a, HybridTensor):
+        if a.dense_dim and isinstance(b, Tensor) and len(right) <= 2:
+            return fills.mapped(a, b.__rmatmul__, linear=True)
+        a = shapes.with_structural(a, len(left))
+    if isinstance(b, HybridTensor):
+        b = shapes.with_structural(b, len(right) - columns)
+    return multiply(equation, (a, b), ("", "the left operand", "the right operand"))
+
+
+@memoized
+def _equation(left: torch.Size, right: torch.Size, columns: int) -> str:
+    """Check the shapes of a matrix product, and label all their dims but the last `columns` of the right one."""
+    if not left or not right:
+        raise InputError(f"@ needs at least one dim in each operand, got shapes {list(left)} and {list(right)}")
+    if left[-1] != right[max(len(right) - 2, 0)]:
         raise InputError(
-            f"the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied as matrices; "
+            f"the shapes {list(left)} and {list(right)} cannot be multiplied as matrices; "
             'for a product over sparse or masked dims, channel by channel, use contract("...ik,...kj->...ij", a, b), '
             "or spmm with plain features"
         )
-    common_shape(a.shape[:-2], b.shape[:-2], what="batch shapes")
-    if isinstance(a, HybridTensor) and a.dense_dim and isinstance(b, Tensor) and b.ndim <= 2:
-        return fills.mapped(a, b.__rmatmul__, linear=True)
-    # The columns of the second operand can stay a dense dim, which the kernels vectorise.
-    columns = int(b.ndim > 1 and (isinstance(b, Tensor) or b.dense_dim > 0))
-    if isinstance(a, HybridTensor):
-        a = shapes.with_structural(a, a.ndim)
-    if isinstance(b, HybridTensor):
-        b = shapes.with_structural(b, b.ndim - columns)
-    return _contracted(a, b, a.ndim, b.ndim - columns, "ik"[-a.ndim :], "k" if columns or b.ndim == 1 else "kj")
+    batches = left[:-2], right[:-2]
+    count = len(common_shape(*batches, what="batch shapes"))
+    labels = []
+    for side, batch in enumerate(batches):
+        other = (1,) * count + tuple(batches[1 - side])
+        # A batch dim of size 1 broadcasts: under a label of its own it is summed over, which changes nothing.
+        own = [(side + 1) * count * (batch[back] == 1 != other[back]) + count + back for back in range(-len(batch), 0)]
+        labels.append("".join([letters(1, number) for number in own]))
+    i, j = "i" * (len(left) > 1), "j" * (len(right) - columns > 1)
+    return f"{labels[0]}{i}k,{labels[1]}k{j}->{letters(count)}{i}{j}"
 
 
 def _operand(value: object) -> Hybrid | Tensor:
@@ -97,20 +115,6 @@ def bmm(input: object, mat2: object) -> Any:
 def mv(input: object, vec: object) -> Any:
     """Multiply a matrix and a vector."""
     return _with_dims("mv", input, vec, (2, 1))
-
-
-def _contracted(a: Hybrid | Tensor, b: Hybrid | Tensor, left_dims: int, right_dims: int, left: str, right: str) -> Any:
-    batches = a.shape[: left_dims - len(left)], b.shape[: right_dims - len(right)]
-    count = max(len(batches[0]), len(batches[1]))
-    labels = []
-    for side, batch in enumerate(batches):
-        other = (1,) * count + tuple(batches[1 - side])
-        # A batch dim of size 1 broadcasts: under a label of its own it is summed over, which changes nothing.
-        own = [(side + 1) * count * (batch[back] == 1 != other[back]) + count + back for back in range(-len(batch), 0)]
-        labels.append("".join([letters(1, number) for number in own]))
-    out = letters(count) + (left + right).replace("k", "")
-    names = ("", "the left operand", "the right operand")
-    return multiply(f"{labels[0]}{left},{labels[1]}{right}->{out}", (a, b), names)
 
 
 def linear(input: Hybrid | Tensor, weight: Hybrid | Tensor, bias: Hybrid | Tensor | None = None) -> Any:

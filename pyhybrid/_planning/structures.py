@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -251,10 +251,10 @@ class Pattern(Structure):
         return (self._held.shape[1],)
 
     @classmethod
-    def of(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+    def of(cls, indices: Tensor, shape: Shape | None, argument: str, likely: Sequence["Pattern"] = ()) -> "Pattern":
         """Return the pattern of a user's indices: the same object, while they are unchanged.
 
-        One dim may be given as a vector.
+        One dim may be given as a vector. A `likely` pattern that has them spares their copy, and brings its plans.
         """
         if deferring() and shape is not None:
             return cls.checked(indices, shape, argument)
@@ -262,12 +262,19 @@ class Pattern(Structure):
             return untraced(cls.of, indices, shape, argument)
         origin = _giver(indices)
         if not isinstance(origin, Pattern):
+            for known in dict.fromkeys(likely):
+                if known.shape == shape and outside_modes(known._is_given_by, unwrapped(indices)):
+                    return known
             build = functools.partial(cls.checked, shape=shape, argument=argument)
             return cache.from_tensor(indices, (cls, shape), build, compact.private_copy, compact.holds_the_same)
         if origin.shape == shape:
             return origin
         resized = origin.cache.get(("resized", shape), lambda: cls.checked(origin.narrow.detach(), shape, argument))
         return origin if resized.shape == origin.shape else resized
+
+    def _is_given_by(self, indices: Tensor) -> bool:
+        # Off the CPU, each comparison would be one more wait.
+        return indices.is_cpu and indices.shape[1:] == self.rows and compact.holds_the_same(indices, self.narrow)
 
     @classmethod
     def checked(cls, tensor: Tensor, shape: Shape | None, argument: str) -> "Pattern":

@@ -92,19 +92,15 @@ class Cache:
         self.parcels: tuple[Any, ...] = ()
         _LEDGER.caches[id(self)] = self
 
-    def get(
-        self, key: Hashable, build: Callable[[], T], *partners: object, keep: Callable[[T], bool] | None = None
-    ) -> T:
-        """Return the value for `key` and these very partners, building it on first need. `keep` may decline it."""
+    def get(self, key: Hashable, build: Callable[[], T], *partners: object) -> T:
+        """Return the value for `key` and these very partners, building it on first need."""
         if torch.compiler.is_dynamo_compiling():
-            return untraced(functools.partial(self.get, keep=keep), key, build, *partners)
+            return untraced(self.get, key, build, *partners)
         entry = self.find(key, partners)
-        if entry is not None:
-            return entry.value
-        value = outside_modes(build)
-        if keep is not None and not keep(value):
-            return value
-        # Another thread may have been faster, and both should go on with the same object.
+        return self.add(key, partners, outside_modes(build)) if entry is None else entry.value
+
+    def add(self, key: Hashable, partners: Sequence[object], value: T) -> T:
+        """Store a value that was missing. If another thread was faster, both go on with its value."""
         return (self.find(key, partners) or self.store(key, partners, value)).value
 
     def find(self, key: Hashable, partners: Sequence[object]) -> _Entry | None:
@@ -124,7 +120,7 @@ class Cache:
             if all(partner is not None for partner in partners):
                 yield cast(tuple[Hashable], key)[0], partners, entry.value, entry.footprint.nbytes
 
-    def store(self, key: Hashable, partners: tuple[object, ...], value: object) -> _Entry:
+    def store(self, key: Hashable, partners: Sequence[object], value: object) -> _Entry:
         """Add an entry, or replace it."""
         key = (key, *map(id, partners))
         forget = functools.partial(_forget, weakref.ref(self), key)

@@ -17,11 +17,9 @@ _in_operator: ContextVar[bool] = ContextVar("pyhybrid_in_operator", default=Fals
 
 def tracing() -> bool:
     """Tell whether something is recording torch's operators, and so must see the kernels as operators too."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    if private.operators_are_recorded():
-        return not _in_operator.get()
-    return False
+    if not private.operators_are_recorded():
+        return False
+    return torch.compiler.is_dynamo_compiling() or not _in_operator.get()
 
 
 def under_transform() -> bool:
@@ -86,9 +84,9 @@ def has_derivative(values: torch.Tensor) -> bool:
 
 def outside_modes(build: Callable[..., T], *arguments: Any) -> T:
     """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
+    if not (tracing() or torch.is_inference_mode_enabled() or private.transforms_active()):
+        return build(*arguments)
     if torch.compiler.is_dynamo_compiling():
         return untraced(outside_modes, build, *arguments)
-    if torch.is_inference_mode_enabled() or private.transforms_active() or tracing():
-        with torch.inference_mode(False), private.modes_disabled():
-            return untraced(build, *arguments)
-    return build(*arguments)
+    with torch.inference_mode(False), private.modes_disabled():
+        return untraced(build, *arguments)

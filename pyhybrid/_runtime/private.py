@@ -37,7 +37,7 @@ unwrap = torch._C._functorch.get_unwrapped
 
 
 def operators_are_recorded() -> bool:
-    """Tell whether a tracer other than Dynamo, or a dispatch mode, sees torch's operators."""
+    """Tell whether a tracer or a dispatch mode sees torch's operators."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 

@@ -12,15 +12,13 @@ from pyhybrid import checks
 from pyhybrid._engine.broadcast import spread
 from pyhybrid._kernels import kernels_for
 from pyhybrid._kernels.walk import index_dtype
-from pyhybrid._planning import compact
-from pyhybrid._planning.compact import Compact
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import outside_modes, tracing, under_transform, unwrapped
 from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 
-Parts = tuple[Tensor, Tensor | None, Sequence[int]]
+Parts = tuple[Tensor | Pattern, Tensor | None, Sequence[int]]
 
 
 def of_torch(matrix: Any, layout: torch.layout) -> Parts:
@@ -32,19 +30,34 @@ def of_torch(matrix: Any, layout: torch.layout) -> Parts:
         return matrix.indices(), matrix.values(), matrix.shape
     columns, values = matrix.col_indices(), matrix.values()
     if columns.ndim == 1 and not tracing():
-        return _expanded(matrix.crow_indices(), columns, matrix.shape), values, matrix.shape
+        return of_compressed_rows(matrix.crow_indices(), columns, values, matrix.shape)
     batch = torch.ones(columns.shape, dtype=torch.bool, device=columns.device).nonzero().T[:-1]
     rows = torch.repeat_interleave(matrix.crow_indices().diff().flatten().long()) % max(matrix.shape[len(batch)], 1)
     return torch.cat([batch, rows[None], columns.view(1, -1).long()]), values.flatten(0, len(batch)), matrix.shape
 
 
-def _expanded(pointers: Tensor, columns: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return the coordinates of a matrix in CSR, whose library need not have checked it."""
-    pointers, entries = pointers.clone(), len(columns)
-    if len(pointers) != shape[0] + 1 or pointers[0] or pointers[-1] != entries or (pointers[1:] < pointers[:-1]).any():
-        raise InputError(f"the matrix is damaged: its {shape[0] + 1} row pointers must rise from 0 to {entries}")
-    dtype = columns.dtype if compact.fits(tuple(shape)) else torch.int64
-    return outside_modes(Compact(unwrapped(columns)[None], unwrapped(pointers)).expanded, dtype)
+def of_compressed_rows(pointers: Tensor, columns: Tensor, values: Any, shape: Sequence[int] | None) -> Parts:
+    """Return the parts of a matrix in CSR, which nobody need have checked."""
+    rows, entries = len(pointers) - 1, len(columns)
+    if shape is None:
+        shape = (max(rows, 0), max(int(columns.max()) + 1, 0) if entries else 0)
+    sizes = checks.sizes(shape, "shape")
+    if rows >= 0 and sizes[:1] != (rows,):
+        raise InputError(f"shape is {list(sizes)}, but the row pointers describe {rows} rows")
+    if rows > 0 and entries and len(sizes) > 1 and not tracing() and kernels_for(columns.device).streams:
+        pattern = outside_modes(_of_sorted_rows, unwrapped(pointers), unwrapped(columns), sizes[:2])
+        if pattern is not None:
+            return pattern, values, sizes
+    starts = pointers.long()
+    if rows < 0 or starts[0] != 0 or starts[-1] != entries or (starts[1:] < starts[:-1]).any():
+        raise InputError(f"the row pointers must rise from 0 to {entries}, the number of entries")
+    return torch.stack([torch.repeat_interleave(starts.diff(), output_size=entries), columns.long()]), values, sizes
+
+
+def _of_sorted_rows(pointers: Tensor, columns: Tensor, shape: tuple[int, ...]) -> Pattern | None:
+    """Return a pattern that stays compressed, if the matrix is sound and sorted."""
+    found = kernels_for(columns.device).keys.sorted_rows(pointers, columns, shape[1])
+    return None if found is None else Pattern.around(found[1][None], shape, found[0])
 
 
 def _compressed(pattern: Pattern, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -93,11 +106,13 @@ def of_scipy(matrix: Any) -> Parts:
             f"expected a SciPy sparse array, got a {type(matrix).__name__}; use from_dense for a dense one"
         )
     if matrix.format == "csr" and matrix.ndim == 2:
+        # These two are only read, so they are copied only if torch cannot view them.
         pointers, columns = (
-            checks.tensor(part, "the matrix") for part in (matrix.indptr, matrix.indices[: matrix.nnz])
+            torch.from_numpy(np.require(part, requirements=["C", "W"]))
+            for part in (matrix.indptr, matrix.indices[: matrix.nnz])
         )
         values = checks.tensor(matrix.data[: matrix.nnz], "the matrix")
-        return _expanded(pointers, columns, matrix.shape), values, matrix.shape
+        return of_compressed_rows(pointers, columns, values, matrix.shape)
     listed = matrix.tocoo()
     return torch.from_numpy(np.stack(listed.coords)), checks.tensor(listed.data, "the matrix"), listed.shape
 

@@ -11,6 +11,9 @@ from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._kernels.walk import index_dtype
+from pyhybrid._planning import compact
+from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime import cache, memory, private
 from pyhybrid._runtime.modes import tracing
@@ -59,30 +62,47 @@ def _scattered_in_lines(dim: int, src: Tensor, ind: Tensor, size: int | None, re
             f"or have the first sizes of src, {list(src.shape)}, or 1 in place of any"
         )
     # The dims along which the index is only repeated stay dense, so that whole rows are added at once.
-    varying = [other for other in range(ind.ndim) if other != dim and ind.shape[other] != 1]
-    listed = (*varying, dim)
-    front = tuple(range(len(listed)))
-    lines = [src.shape[other] for other in varying]
-    length = src.shape[dim]
+    for other in () if tracing() else range(ind.ndim):
+        if other != dim and ind.shape[other] > 1 and not ind.stride(other):
+            ind = ind.narrow(other, 0, 1)
+    listed = tuple([other for other in range(src.ndim) if other == dim or (other < ind.ndim and ind.shape[other] != 1)])
+    front, place = tuple(range(len(listed))), listed.index(dim)
+    sizes = [src.shape[other] for other in listed]
+    lines = math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :])
 
-    def build(index: Tensor) -> Pattern:
+    def build(index: Tensor) -> tuple[Pattern, int]:
         arranged = spread(index, src.ndim).movedim(listed, front)
-        return _listing(arranged.reshape(math.prod(lines), arranged.shape[len(lines)]).expand(-1, length), size)
+        return _listing(arranged.reshape(lines[0], arranged.shape[place], lines[2]).expand(lines), size)
 
-    listing = build(ind) if tracing() else cache.from_tensor(ind, ("lines", listed, length, size), build)
-    plan = lookup.plan_onto("ij->ij", Full(listing.shape, listing.device), listing)
-    groups = aggregate(plan, src.movedim(listed, front).flatten(0, len(lines)), reduction)
-    return groups.reshape(*lines, *groups.shape[1:]).movedim(front, listed)
+    if tracing():
+        listing, groups = build(ind)
+    else:
+        key = ("lines", listed, lines, size)
+        listing, groups = cache.from_tensor(ind, key, build, compact.private_copy, compact.holds_the_same)
+    labels, rows = letters(len(listing.shape)), src.movedim(listed, front).flatten(0, len(listed) - 1)
+    out = aggregate(
+        lookup.plan_onto(f"{labels}->{labels}", Full(listing.shape, listing.device), listing), rows, reduction
+    )
+    return out.reshape(*sizes[:place], groups, *sizes[place + 1 :], *rows.shape[1:]).movedim(front, listed)
 
 
-def _listing(index: Tensor, size: int | None) -> Pattern:
-    """Return the line and the group of each element of a `[lines, length]` index."""
-    if size is None:
-        size = max(int(index.max()) + 1, 0) if index.numel() else 0
-    if index.numel() and not tracing():
-        checks.in_range(int(index.min()), int(index.max()), size, "ind", "the result")
-    lines = torch.arange(index.shape[0], device=index.device)[:, None].expand_as(index)
-    return Pattern.checked(torch.stack([lines, index]).flatten(1), (index.shape[0], size), "ind")
+def _listing(index: Tensor, groups: int | None) -> tuple[Pattern, int]:
+    """Return the result's row for each element of an `[outer, length, inner]` index, and the number of groups."""
+    if groups is None:
+        groups = max(int(index.max()) + 1, 0) if index.numel() else 0
+    shape = index.shape[0], groups, index.shape[2]
+    dtype = torch.int64 if tracing() else index_dtype(math.prod(shape))
+    outer = torch.arange(shape[0], dtype=dtype, device=index.device)[:, None, None]
+    inner = torch.arange(shape[2], dtype=dtype, device=index.device)
+    if tracing():
+        # With a coordinate of their own, the groups are checked when the graph runs.
+        coordinates = torch.stack(torch.broadcast_tensors(outer, index.long(), inner))
+        return Pattern.checked(coordinates.flatten(1), shape, "ind"), groups
+    if index.numel():
+        checks.in_range(int(index.min()), int(index.max()), groups, "ind", "the result")
+    memory.require(math.prod(shape), index.device, "the result", "check dim_size and ind")
+    rows = (outer * (groups * shape[2]) + inner).add(index.to(dtype), alpha=shape[2])
+    return Pattern.checked(rows.flatten(), (math.prod(shape),), "ind"), groups
 
 
 def coalesce(

@@ -130,7 +130,7 @@ def given(
         tar_ind = checks.indices(tar_ind, "tar_ind", _COORDINATES)
         if tar_ind.shape[0] != len(shape):
             raise InputError(f"tar_ind has {tar_ind.shape[0]} rows; the result has {len(shape)} sparse dims")
-        wanted = Pattern.of(tar_ind, shape, "tar_ind")
+        wanted = Pattern.of(tar_ind, shape, "tar_ind", (left, right))
     target = wanted and lookup.pattern_from(_sorted_target, [wanted], shape, wanted.rows[0])
     if wanted is not None and acd is not None:
         source, listed = wanted, listing(acd, "acd", wanted, left, right)

@@ -7,11 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyhybrid._engine import lookup
+from pyhybrid._engine.aggregate import reduce_message
 from pyhybrid._engine.broadcast import common_shape
+from pyhybrid._engine.messages import applying
 from pyhybrid._functions import elementwise, signatures
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._functions.neural.entries import AnyTensor, has_gaps, on_shared_entries, operand
 from pyhybrid._kernels.task import accumulator
+from pyhybrid._planning.equations import letters
+from pyhybrid._planning.structures import Full
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 
@@ -90,7 +95,24 @@ def _weighted(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return losses
 
 
-def _distance(function: Callable[..., Tensor]) -> Callable[..., AnyTensor]:
+def _in_one_pass(formula: str, input: object, target: object, reduction: str) -> Tensor | None:
+    """Return the sum or mean of a masked input's errors from one kernel, if the target has the same layout."""
+    if not (isinstance(input, HybridTensor) and input._is_masked) or reduction == "none":
+        return None
+    mask, predicted = input._structure, input._stored()
+    if isinstance(target, HybridTensor) and target._structure is mask:
+        target = target._stored()
+    if type(target) is not Tensor or target.layout is not torch.strided or target.is_nested:
+        return None
+    is_alike = target.shape == predicted.shape and target.dtype is predicted.dtype and target.device == mask.device
+    if not (is_alike and predicted.dtype in (torch.float32, torch.float64) and predicted.numel()):
+        return None
+    plan = lookup.plan_onto(f"{letters(len(mask.shape))}->", Full((), mask.device), mask)
+    by_channel = reduce_message(plan, applying(formula, (1, 1)), (predicted, target), reduction)
+    return by_channel.mean() if reduction == "mean" else by_channel.sum()
+
+
+def _distance(function: Callable[..., Tensor], formula: str) -> Callable[..., AnyTensor]:
     """Return `F.mse_loss` or `F.l1_loss`, whose mean is over the weights."""
     weighted = _weighted(function)
 
@@ -103,6 +125,8 @@ def _distance(function: Callable[..., Tensor]) -> Callable[..., AnyTensor]:
         weight: AnyTensor | None = None,
     ) -> AnyTensor:
         reduction = chosen_reduction(reduction, size_average, reduce)
+        if weight is None and (total := _in_one_pass(formula, input, target, reduction)) is not None:
+            return total
         losses = _losses(weighted, input, target, weight=weight)
         if weight is None or reduction != "mean":
             return reduced_loss(losses, reduction)
@@ -111,8 +135,8 @@ def _distance(function: Callable[..., Tensor]) -> Callable[..., AnyTensor]:
     return loss
 
 
-mse_loss = _distance(F.mse_loss)
-l1_loss = _distance(F.l1_loss)
+mse_loss = _distance(F.mse_loss, "squared_error")
+l1_loss = _distance(F.l1_loss, "absolute_error")
 
 
 def huber_loss(

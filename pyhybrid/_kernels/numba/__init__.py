@@ -1,7 +1,7 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
 from pyhybrid._kernels.numba import matrices
-from pyhybrid._kernels.numba.coordinates import combined, compress, equal, narrowed, owners, split, survey
+from pyhybrid._kernels.numba.coordinates import combined, compress, equal, narrowed, owners, sorted_rows, split, survey
 from pyhybrid._kernels.numba.picking import between, ranges, spans, take, within
 from pyhybrid._kernels.numba.reaching import path_counts, reached
 from pyhybrid._kernels.numba.rows import reduce_rows
@@ -29,6 +29,7 @@ __all__ = [
     "reduce_rows",
     "reduce_stream",
     "sort_runs",
+    "sorted_rows",
     "spans",
     "split",
     "survey",

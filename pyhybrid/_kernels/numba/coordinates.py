@@ -101,6 +101,36 @@ def equal(first: Tensor, second: Tensor) -> bool:
 
 
 @Kernel
+def _check_rows(part: int, parts: int, pointers: Any, columns: Any, width: int, facts: Any) -> None:
+    """Count the flaws, and the columns that don't rise, less those that start a row."""
+    entries = length(columns)
+    flaws = (pointers[0] != 0) + (pointers[length(pointers) - 1] != entries) + (columns[0] >= width)
+    falls = 0
+    start, stop = share(entries - 1, part, parts)
+    for entry in range(start + 1, stop + 1):
+        flaws += columns[entry] >= width
+        falls += columns[entry] <= columns[entry - 1]
+    start, stop = share(length(pointers) - 1, part, parts)
+    for row in range(start, stop):
+        first, end = pointers[row], pointers[row + 1]
+        flaws += end < first
+        entry = min(first, entries - 1)
+        falls -= (first > 0) & (first < end) & (columns[entry] <= columns[max(entry - 1, 0)])
+    facts[part], facts[parts + part] = flaws, falls
+
+
+def sorted_rows(pointers: Tensor, columns: Tensor, width: int) -> tuple[Tensor, Tensor] | None:
+    """Return int32 copies of a matrix in CSR that has entries, if each row's columns rise and are below `width`."""
+    starts, keys = narrowed(pointers), narrowed(columns)
+    if starts is None or keys is None:
+        return None
+    parts = parts_for(keys.shape[0] // 4 + starts.shape[0])
+    facts = empty((2, parts))
+    _check_rows(parts, starts, keys, width, facts)
+    return None if any(map(sum, facts.tolist())) else (starts, keys)
+
+
+@Kernel
 def _combine(part: int, parts: int, keys: Any, size: int, column: Any, out: Any) -> None:
     start, stop = share(length(out), part, parts)
     for entry in range(start, stop):
