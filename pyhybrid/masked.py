@@ -13,7 +13,7 @@ from pyhybrid._functions import fills
 from pyhybrid._functions.methods import TensorLike
 from pyhybrid._planning.structures import Mask
 from pyhybrid._runtime import private
-from pyhybrid._runtime.modes import tracing
+from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid._tensor import display, interop
 from pyhybrid._tensor.base import CLASSES
 from pyhybrid.checks import Dims, InputError
@@ -163,8 +163,8 @@ class MaskedTensor(TensorLike[Mask]):
         """
         val = checks.storable(val, self.dtype, "val")
         if val == 0 and self._is_zeroed():
-            # torch cannot differentiate a lazy copy of complex numbers.
-            is_lazy = self._values.is_cpu and not self._values.is_complex()
+            # torch cannot differentiate a lazy copy of complex numbers, nor batch any.
+            is_lazy = self._values.is_cpu and not (self._values.is_complex() or under_transform())
             return private.lazy_clone(self._values) if is_lazy else self._values.clone()
         mask = spread(self._structure.tensor, self.ndim)
         return torch.where(mask, self._values, self._values.new_full((), val))

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from pyhybrid import MaskedTensor, SparseTensor, clear_caches, contract, spmm, spspmm, torch_scatter_reduce, use_kernels
+from pyhybrid import (
+    InputError,
+    MaskedTensor,
+    SparseTensor,
+    clear_caches,
+    contract,
+    spmm,
+    spspmm,
+    torch_scatter_reduce,
+    use_kernels,
+)
 from pyhybrid._kernels import gemm
 from pyhybrid._kernels import numba as cpu
 from pyhybrid._kernels.stream import Paths
@@ -87,6 +97,48 @@ def test_a_narrow_scatter_does_not_sort(routes, aggr):
     torch_scatter_reduce(0, values, torch.randint(5000, (100_000,)), 5000, aggr).sum().backward()
     assert "stream" in routes
     assert "sort" not in routes
+
+
+@pytest.mark.parametrize("aggr", ["sum", "mean", "max", "any", "var"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_narrow_scatter_copies_its_index_only_for_a_gradient(monkeypatch, aggr, dtype):
+    copies = []
+    monkeypatch.setattr(cpu, "narrowed", lambda index: copies.append(1) or index.int().clone())
+    values, index = torch.randn(70_000, 2), torch.randint(1000, (70_000,), dtype=dtype)
+    plain = torch_scatter_reduce(0, values, index, None, aggr)
+    assert not copies
+    leaves = [values.clone().requires_grad_() for _ in range(2)]
+    recorded, untouched = (
+        torch_scatter_reduce(0, x, i, None, aggr) for x, i in zip(leaves, (index, index.clone()), strict=True)
+    )
+    assert copies
+    assert torch.equal(plain, recorded)
+    index[-1] = 1000
+    assert torch.equal(*torch.autograd.grad(recorded.square().sum() + untouched.square().sum(), leaves))
+    with pytest.raises(InputError, match="holds 1000"):
+        torch_scatter_reduce(0, values, index, 1000, aggr)
+
+
+@pytest.mark.parametrize("aggr", ["sum", "max", "min", "mul", "logsumexp"])
+def test_long_rows_of_single_values(aggr):
+    lengths = torch.tensor([0, 1, 3, 4, 5, 18, 511, 2047, 2048, 2049, 4099])
+    rows = torch.repeat_interleave(lengths)
+    values = 1 + 0.01 * torch.randn(len(rows), dtype=torch.float64)
+    values[9] = torch.nan
+    reduce = {"max": torch.amax, "min": torch.amin, "mul": torch.prod}.get(aggr) or getattr(torch, aggr)
+    expected = torch.stack([reduce(part, 0) for part in values.split(lengths.tolist())[1:]])
+    found = torch_scatter_reduce(0, values, rows, len(lengths), aggr)
+    oracle.close(found[1:], expected)
+    assert found[0] == (aggr == "mul")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.uint32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("dense", [(), (3,), (0,)])
+def test_indexed_rows_are_copied_in_runs(monkeypatch, dtype, dense):
+    monkeypatch.delattr(cpu, "ranges")
+    pattern, rows = graph(50, 300), torch.randint(50, (40,))
+    A = pattern.with_values(torch.randint(9, (pattern.nnz, *dense)).to(dtype))
+    assert A[rows].to_dense().tolist() == [A.to_dense()[row].tolist() for row in rows.tolist()]
 
 
 def test_a_scatter_by_an_expanded_index_adds_whole_rows(routes):

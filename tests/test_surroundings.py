@@ -11,6 +11,7 @@ import torch
 import pyhybrid
 from pyhybrid._kernels import threads
 from pyhybrid._kernels.numba import picking, sorting, survey
+from tests.conftest import require
 from tests.processes import ROOT, run
 
 #: Compiles one small kernel.
@@ -167,3 +168,13 @@ def test_the_index_kernels_take_strided_tensors():
     assert [x.tolist() for x in picking.spans(coordinates, None, strided([1, 0], [3, 1]))] == [[2, 0], [1, 0]]
     picking.take(strided(5, 6, 7), strided(2, 0), out)
     assert out.tolist() == [7, 5]
+
+
+def test_the_torch_scatter_kernels_do_without_a_torch_sparse_that_cannot_be_imported():
+    require("torch_scatter")
+    script = """
+        import torch, pyhybrid
+        with pyhybrid.use_kernels("torch_scatter"):
+            print(pyhybrid.spmm(pyhybrid.SparseTensor([[0, 0], [0, 1]], [1.0, 2.0]), 1, torch.ones(2, 2)).tolist())
+        """
+    assert run(script) == "[[3.0, 3.0]]"

@@ -142,6 +142,11 @@ class Task:
         return tuple(int(leaf.datum) for leaf in leaves)
 
     @functools.cached_property
+    def is_scalar(self) -> bool:
+        """Whether it is of expressions over rows of one real value."""
+        return bool(self.roots) and self.heads == max(self.channels) == 1 and not self.dtype.is_complex
+
+    @functools.cached_property
     def has_riders(self) -> bool:
         """Whether `SHARED` results follow those of another role."""
         return self.results[-1].role != self.role

@@ -111,6 +111,7 @@ class ListedPlan(Plan):
 
     `terms` holds one column for each role, or None if term `t` names row `t` of all of that role's rows.
     `grouped` has the roles whose columns are known to be sorted, with their `Rows` if those are known too.
+    Unless it `narrows` them, the columns are not copied, and must be contiguous int32 or int64.
     """
 
     __slots__ = ("_grouped", "_layout", "_terms")
@@ -124,11 +125,14 @@ class ListedPlan(Plan):
         device: torch.device,
         layout: Layout | None = None,
         grouped: dict[int, Rows | None] | None = None,
+        narrows: bool = True,
     ) -> None:
         super().__init__(shapes, count, device)
         self._layout = layout
         dtype = index_dtype(max(map(math.prod, shapes)))
-        self._terms = tuple(None if column is None else column.to(dtype).contiguous() for column in terms)
+        self._terms = tuple(
+            [column.to(dtype).contiguous() if narrows and column is not None else column for column in terms]
+        )
         self._grouped = tuple(grouped or ())
         for role, rows in (grouped or {}).items():
             if rows is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,43 @@ from pyhybrid._kernels.torch.index import pointers_of
 from pyhybrid._planning import joins, keys
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
+from pyhybrid._runtime.modes import has_derivative, tracing, under_transform
 
 Shape = tuple[int, ...]
 
 _FEWER = "index fewer positions"
+
+
+class Spans(NamedTuple):
+    """Runs of a pattern's entries: from each `starts[n]` on, as many as `pointers` gives run `n`."""
+
+    starts: Tensor
+    pointers: Tensor
+    total: int
+
+    def listed(self, entries: int) -> Tensor:
+        """Return the position of each among the pattern's `entries`."""
+        return kernels_for(self.starts.device).keys.ranges(self.starts, self.pointers, self.total, entries)
+
+    def of_columns(self, coordinates: Tensor) -> Tensor:
+        """Return these entries of `[dims, entries]` coordinates."""
+        kernels = kernels_for(coordinates.device)
+        if not kernels.streams:
+            return keys.reordered(coordinates, self.listed(coordinates.shape[1]))
+        picked = memory.empty((len(coordinates), self.total), coordinates.dtype, coordinates.device)
+        for column, target in zip(coordinates, picked, strict=True):
+            kernels.keys.take_runs(column, self.starts, self.pointers, target)
+        return picked
+
+    def of_rows(self, values: Tensor) -> Tensor | None:
+        """Return these rows of the values, if they can be copied a run at a time, where torch does not see it."""
+        kernels = kernels_for(values.device)
+        is_watched = tracing() or under_transform() or has_derivative(values)
+        if is_watched or not kernels.streams or memory.flaw_for_kernels(values):
+            return None
+        picked = memory.empty((self.total, *values.shape[1:]), values.dtype, values.device)
+        kernels.keys.take_runs(values.detach(), self.starts, self.pointers, picked)
+        return picked
 
 
 def sliced(pattern: Pattern, items: Sequence[int | slice]) -> tuple[Pattern, Tensor | slice]:
@@ -61,7 +95,9 @@ def _bound(item: int | slice, size: int) -> Bound:
     return *checks.slice_bounds(item, size), True
 
 
-def taken(pattern: Pattern, dims: Sequence[int], indices: Sequence[Tensor], place: int) -> tuple[Pattern, Tensor]:
+def taken(
+    pattern: Pattern, dims: Sequence[int], indices: Sequence[Tensor], place: int
+) -> tuple[Pattern, Tensor | Spans]:
     """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the same as `sliced`."""
     device, shape = pattern.device, pattern.shape
     wanted = tuple(indices[0].shape)
@@ -86,7 +122,7 @@ def taken(pattern: Pattern, dims: Sequence[int], indices: Sequence[Tensor], plac
     return Pattern(torch.stack([*columns[:place], *keys.decode(found.long(), wanted), *columns[place:]]), result), rows
 
 
-def _taken_in_front(pattern: Pattern, queries: list[Tensor], wanted: Shape) -> tuple[Pattern, Tensor]:
+def _taken_in_front(pattern: Pattern, queries: list[Tensor], wanted: Shape) -> tuple[Pattern, Spans]:
     """Index the leading dims, where each query's entries are one run."""
     index, dims = kernels_for(pattern.device).keys, len(queries)
     # For many queries, finding every position costs less than searching for each.
@@ -96,8 +132,8 @@ def _taken_in_front(pattern: Pattern, queries: list[Tensor], wanted: Shape) -> t
     runs, shape = pointers_of(counts), wanted + pattern.shape[dims:]
     total = int(runs[-1])
     require_terms(total, pattern.device, Cost(8 + 12 * len(shape), _FEWER))
-    rows = index.ranges(starts, runs, total, pattern.rows[0])
-    rest = keys.reordered(pattern.later_dims[dims - 1 :], rows)
+    rows = Spans(starts, runs, total)
+    rest = rows.of_columns(pattern.later_dims[dims - 1 :])
     picked = Pattern.around(rest, (math.prod(wanted), *pattern.shape[dims:]), runs)
     if len(wanted) > 1:
         picked = Pattern(torch.cat([keys.decode(picked.tensor[0], wanted), rest]), shape)

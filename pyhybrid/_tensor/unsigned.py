@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pyhybrid._engine.aggregate import aggregate
 from pyhybrid._planning.plan import ListedPlan
+from pyhybrid._planning.selection import Spans
 from pyhybrid._runtime.modes import outside_modes, tracing
 
 #: The signed dtype of the same width.
@@ -17,8 +18,13 @@ def as_signed(values: Tensor) -> Tensor:
     return values.view(SIGNED[values.dtype])
 
 
-def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+def take_rows(values: Tensor, rows: Tensor | Spans) -> Tensor:
     """Return `values.index_select(0, rows)`, for any dtype. The rows are known to be in range."""
+    if isinstance(rows, Spans):
+        copied = rows.of_rows(values)
+        if copied is not None:
+            return copied
+        rows = outside_modes(rows.listed, len(values))
     if values.dtype in SIGNED:
         return as_signed(values).index_select(0, rows).view(values.dtype)
     # torch gathers single values on one thread.

@@ -11,12 +11,16 @@ from pyhybrid import checks
 from pyhybrid._engine import lookup
 from pyhybrid._engine.aggregate import aggregate
 from pyhybrid._engine.broadcast import spread
+from pyhybrid._engine.graphs import AnyPlan
+from pyhybrid._kernels import kernels_for
+from pyhybrid._kernels.stream import WIDEST
 from pyhybrid._kernels.walk import index_dtype
 from pyhybrid._planning import compact
 from pyhybrid._planning.equations import letters
+from pyhybrid._planning.plan import FEWEST_TO_STREAM, ListedPlan, Plan
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime import cache, memory, private
-from pyhybrid._runtime.modes import tracing
+from pyhybrid._runtime.modes import has_derivative, tracing, under_transform
 from pyhybrid.checks import InputError
 from pyhybrid.sparse import coalesced
 
@@ -47,11 +51,32 @@ def torch_scatter_reduce(dim: int, src: Tensor, ind: Tensor, dim_size: int | Non
         raise InputError(
             f"ind has {ind.shape[0]} indices but src has size {src.shape[dim]} in dim {dim}; give one each"
         )
-    listing = Pattern.of(ind, None if size is None else (size,), "ind")
-    plan = lookup.plan_onto("i->i", Full(listing.shape, listing.device), listing)
+    plan: AnyPlan | None = _borrowing(src, ind, size)
+    if plan is None:
+        listing = Pattern.of(ind, None if size is None else (size,), "ind")
+        plan = lookup.plan_onto("i->i", Full(listing.shape, listing.device), listing)
     if not dim:
         return aggregate(plan, src, reduction)
     return aggregate(plan, src.movedim(dim, 0), reduction).movedim(0, dim)
+
+
+def _borrowing(src: Tensor, ind: Tensor, size: int | None) -> Plan | None:
+    """Return a plan that reads the user's own index, if that would be streamed and no derivative will need it.
+
+    Checking an index takes less time than copying it, or than comparing it with a copy.
+    """
+    if tracing() or under_transform() or has_derivative(src) or not (src.is_cpu and ind.is_cpu):
+        return None
+    kernels, count = kernels_for(ind.device), len(ind)
+    is_streamed = kernels.streams and count >= FEWEST_TO_STREAM and src.numel() <= WIDEST * count
+    if not is_streamed or ind.dtype not in (torch.int32, torch.int64) or memory.flaw_for_kernels(ind):
+        return None
+    (low,), (high,), _, is_sorted = kernels.keys.survey(ind[None])
+    size = high + 1 if size is None else size
+    checks.in_range(low, high, size, "ind", "the result")
+    if is_sorted or size > count:
+        return None
+    return ListedPlan([(size,), (count,)], [ind, None], count, ind.device, narrows=False)
 
 
 def _scattered_in_lines(dim: int, src: Tensor, ind: Tensor, size: int | None, reduction: str) -> Tensor:
@@ -78,12 +103,16 @@ def _scattered_in_lines(dim: int, src: Tensor, ind: Tensor, size: int | None, re
         listing, groups = build(ind)
     else:
         key = ("lines", listed, lines, size)
-        listing, groups = cache.from_tensor(ind, key, build, compact.private_copy, compact.holds_the_same)
+        listing, groups = cache.from_tensor(ind, key, build, _private_copy, compact.holds_the_same)
     labels, rows = letters(len(listing.shape)), src.movedim(listed, front).flatten(0, len(listed) - 1)
     out = aggregate(
         lookup.plan_onto(f"{labels}->{labels}", Full(listing.shape, listing.device), listing), rows, reduction
     )
     return out.reshape(*sizes[:place], groups, *sizes[place + 1 :], *rows.shape[1:]).movedim(front, listed)
+
+
+def _private_copy(index: Tensor) -> Tensor:
+    return compact.private_copy(index.flatten()).view(index.shape)
 
 
 def _listing(index: Tensor, groups: int | None) -> tuple[Pattern, int]:
@@ -99,7 +128,8 @@ def _listing(index: Tensor, groups: int | None) -> tuple[Pattern, int]:
         coordinates = torch.stack(torch.broadcast_tensors(outer, index.long(), inner))
         return Pattern.checked(coordinates.flatten(1), shape, "ind"), groups
     if index.numel():
-        checks.in_range(int(index.min()), int(index.max()), groups, "ind", "the result")
+        low, high = map(int, index.aminmax())
+        checks.in_range(low, high, groups, "ind", "the result")
     memory.require(math.prod(shape), index.device, "the result", "check dim_size and ind")
     rows = (outer * (groups * shape[2]) + inner).add(index.to(dtype), alpha=shape[2])
     return Pattern.checked(rows.flatten(), (math.prod(shape),), "ind"), groups

@@ -2,7 +2,7 @@
 
 from pyhybrid._kernels.numba import matrices
 from pyhybrid._kernels.numba.coordinates import combined, compress, equal, narrowed, owners, sorted_rows, split, survey
-from pyhybrid._kernels.numba.picking import between, ranges, spans, take, within
+from pyhybrid._kernels.numba.picking import between, ranges, spans, take, take_runs, within
 from pyhybrid._kernels.numba.reaching import path_counts, reached
 from pyhybrid._kernels.numba.rows import reduce_rows
 from pyhybrid._kernels.numba.sorting import group, lookup, merge, sort_runs
@@ -34,6 +34,7 @@ __all__ = [
     "split",
     "survey",
     "take",
+    "take_runs",
     "triangles",
     "within",
 ]

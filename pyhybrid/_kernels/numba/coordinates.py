@@ -14,17 +14,20 @@ from pyhybrid._kernels.tables import Survey
 from pyhybrid._kernels.walk import index_dtype
 
 _UNSORTED, _GROUPED, _CANONICAL = range(3)
+#: So many entries are compared before the answer is looked at.
+_BLOCK = 4096
 
 
 @register_jitable(_nrt=False, error_model="numpy")
 def _order_of(coordinates: Any, dims: int, start: int, stop: int) -> int:
     """Compare some entries with those before them. The first two loops are vectorised, and settle most cases."""
     count = length(coordinates) // dims
-    falls = 0
-    for entry in range(start, stop):
-        falls |= coordinates[entry] < coordinates[entry - 1]
-    if falls:
-        return _UNSORTED
+    for block in range(start, stop, _BLOCK):
+        falls = 0
+        for entry in range(block, min(block + _BLOCK, stop)):
+            falls |= coordinates[entry] < coordinates[entry - 1]
+        if falls:
+            return _UNSORTED
     second, doubts = min(dims - 1, 1) * count, 0
     for entry in range(start, stop):
         is_tied = coordinates[entry] == coordinates[entry - 1]

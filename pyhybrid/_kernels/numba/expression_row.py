@@ -8,17 +8,23 @@ In a *wide* sweep the lanes are channels, and a block of them is reduced in regi
 from pyhybrid._kernels.expression import NARROW, Node, ordered
 from pyhybrid._kernels.numba.row_loop import PIECE, Row, Term
 from pyhybrid._kernels.numba.simd import Buffer, Code, Extent, Lanes
-from pyhybrid._kernels.numba.task_code import REGISTERS, Channels, Heads, Place, TaskCode, Vector, combined
+from pyhybrid._kernels.numba.task_code import REGISTERS, Channels, Heads, Place, TaskCode, Vector, combined, joined
 from pyhybrid._kernels.task import SHARED, Task, neutral
 
 _SLOW = frozenset({"sum", "divide", "sqrt", "exp", "expm1", "log", "sin", "cos", "tanh", "erf"})
+#: How many terms ahead a narrow sweep fetches rows. A wide one takes less time for a term, and looks this many bytes ahead.
+_TERMS_AHEAD, _BYTES_AHEAD = 4, 4096
+_CACHE_LINE = 64
+#: The running results that a long row of single values takes turns on, so that no addition waits for the last.
+CHAINS = 4
 
 
 class ExpressionRow(TaskCode):
-    """Writes a row's body."""
+    """Writes a row's body. Its narrow sweep has `chains` running results of each kind."""
 
-    def __init__(self, code: Code, task: Task) -> None:
+    def __init__(self, code: Code, task: Task, chains: int = 1) -> None:
         super().__init__(code, task)
+        self.chains = chains
         #: The results on each axis.
         self.by_axis: dict[int, list[int]] = {}
         for number, leg in enumerate(task.results):
@@ -41,16 +47,28 @@ class ExpressionRow(TaskCode):
             self._wide_sweeps(row, head, self.code.integer(count), Extent(count, True))
 
     def _narrow_sweep(self, row: Row, place: Place) -> None:
-        totals = [_Total(self, row, number, place) for number in self.narrow_results]
-        with row.terms() as term:
-            self._prefetch_coming(term, place)
-            scope = Heads(self, term, place)
-            for node, kept in self.kept.items():
-                kept.store(term.slot * (self.lanes * self.parts(node.kind)), scope.value(node))
-            for total in totals:
-                total.take(scope)
-        for total in totals:
+        chains = [[_Total(self, row, number, place) for number in self.narrow_results] for _ in range(self.chains)]
+        totals, done = chains[0], self.code.integer(0)
+        if self.chains > 1:
+            done = row.length - row.length % self.chains
+            with self.code.loop(0, done, self.chains) as slot:
+                for step, chain in enumerate(chains):
+                    self._narrow_term(row, slot + step, place, chain)
+        with self.code.loop(done, row.length) as slot:
+            self._narrow_term(row, slot, place, totals)
+        for total, *others in zip(*chains, strict=True):
+            for other in others:
+                total.merge(other)
             total.write()
+
+    def _narrow_term(self, row: Row, slot: Lanes, place: Place, totals: list["_Total"]) -> None:
+        if not self.task.is_scalar:
+            self._prefetch_coming(row.coming(slot + _TERMS_AHEAD), place)
+        scope = Heads(self, row.term(slot), place)
+        for node, kept in self.kept.items():
+            kept.store(slot * (self.lanes * self.parts(node.kind)), scope.value(node))
+        for total in totals:
+            total.take(scope)
 
     def _wide_sweeps(self, row: Row, first_head: Lanes, heads: Lanes, extent: Extent) -> None:
         for axis, numbers in self.by_axis.items():
@@ -64,17 +82,21 @@ class ExpressionRow(TaskCode):
             for start, count in self.code.blocks(heads, extent, together):
                 for channel, width in self.code.blocks(self.channels[axis], channels, registers * self.lanes):
                     places = [
-                        (start + head, Place(first_head + start + head, channel + offset, length))
-                        for head in range(count)
+                        (lane, Place(head, channel + offset, length))
+                        for lane, head in [(start + step, first_head + start + step) for step in range(count)]
                         for offset, length in self.runs(width)
                     ]
                     self._wide_sweep(row, numbers, places, width if is_blocked else 0)
 
     def _wide_sweep(self, row: Row, numbers: list[int], places: list[tuple[Lanes, Place]], ahead: int) -> None:
         totals = [[_Total(self, row, number, place) for number in numbers] for _, place in places]
-        with row.terms() as term:
+        axis = self.task.results[numbers[0]].axis
+        with self.code.loop(0, row.length) as slot:
+            term = row.term(slot)
             if ahead:
-                self._prefetch(term, places[0][1], self.task.results[numbers[0]].axis, ahead)
+                self._prefetch(term, places[0][1], axis, ahead)
+            if not (self.kept or self.narrow_results):
+                self._prefetch_block(row, slot, [place for _, place in places], axis)
             for (lane, place), some in zip(places, totals, strict=True):
                 scope = Channels(self, term, place, lane)
                 for total in some:
@@ -91,16 +113,27 @@ class ExpressionRow(TaskCode):
                 parts = 1 + leg.dtype.is_complex
                 source.prefetch((self.index(leg, term.rows[leg.role], place) + width) * parts, width * parts)
 
-    def _prefetch_coming(self, term: Term, place: Place) -> None:
+    def _prefetch_block(self, row: Row, slot: Lanes, places: list[Place], axis: int) -> None:
+        """Fetch a sweep's places in a later term's rows. Rows end too soon for the processor to run ahead by itself."""
+        for number, source in self.operands.items():
+            leg = self.task.operands[number]
+            width = sum(place.length for place in places if leg.per_head or place.head is places[0].head)
+            size = width * leg.dtype.itemsize
+            if isinstance(source, Buffer) and leg.axis == axis and size >= _CACHE_LINE:
+                coming, parts = row.coming(slot + min(_BYTES_AHEAD // size, 16)), 1 + leg.dtype.is_complex
+                if leg.role in coming:
+                    source.prefetch(self.index(leg, coming[leg.role], places[0]) * parts, width * parts)
+
+    def _prefetch_coming(self, coming: dict[int, Lanes], place: Place) -> None:
         """Fetch these heads of a later term's rows. A term takes too long for the processor to run ahead by itself."""
         for number, source in self.operands.items():
             leg = self.task.operands[number]
-            if isinstance(source, Buffer) and leg.role in term.coming and self.extents[leg.axis].is_small:
+            if isinstance(source, Buffer) and leg.role in coming and self.extents[leg.axis].is_small:
                 parts, width = (
                     1 + leg.dtype.is_complex,
                     self.extents[leg.axis].known * (place.length if leg.per_head else 1),
                 )
-                start = self.index(leg, term.coming[leg.role], place._replace(channel=self.code.integer(0)))
+                start = self.index(leg, coming[leg.role], place._replace(channel=self.code.integer(0)))
                 source.prefetch(start * parts, width * parts)
 
 
@@ -137,6 +170,10 @@ class _Total:
     def take(self, scope: Vector) -> None:
         """Take in a term."""
         self.variable.set(combined(self.reduction, self._value(), scope, self.root))
+
+    def merge(self, other: "_Total") -> None:
+        """Take in the terms of another running result."""
+        self.variable.set(joined(self.reduction, self._value(), other._value()))
 
     def write(self) -> None:
         """Store the result."""

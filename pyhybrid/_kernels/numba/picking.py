@@ -9,10 +9,14 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from pyhybrid._kernels import fused
 from pyhybrid._kernels.numba.buffers import length, prefetch
 from pyhybrid._kernels.numba.launch import CPU, Kernel, balanced, empty, first_at_least, parts_for, share
 from pyhybrid._kernels.tables import Bound
 from pyhybrid._kernels.walk import index_dtype
+
+#: What values of each size are copied as.
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
 def between(coordinates: Tensor, dim: int, low: int, high: int, start: int, stop: int) -> tuple[int, int]:
@@ -117,6 +121,26 @@ def ranges(starts: Tensor, pointers: Tensor, total: int, entries: int) -> Tensor
     rows = empty(total, index_dtype(entries))
     _positions(parts_for(total // 2 + 4 * starts.shape[0]), starts.contiguous(), pointers, rows)
     return rows
+
+
+@Kernel
+def _copy_runs(part: int, parts: int, source: Any, width: int, starts: Any, pointers: Any, out: Any) -> None:
+    last = length(starts) - 1
+    for run in range(balanced(pointers, part, parts), balanced(pointers, part + 1, parts)):
+        coming = starts[min(run + 8, last)] * width
+        prefetch(source, coming)
+        prefetch(source, coming + 16)
+        shift = (starts[run] - pointers[run]) * width
+        for slot in range(pointers[run] * width, pointers[run + 1] * width):
+            out[slot] = source[slot + shift]
+
+
+def take_runs(source: Tensor, starts: Tensor, pointers: Tensor, out: Tensor) -> None:
+    """Copy runs of rows, without listing each."""
+    if out.numel():
+        bits, target = (tensor.view(-1).view(_BITS[tensor.itemsize]) for tensor in (fused.flat(source), out))
+        width = target.shape[0] // out.shape[0]
+        _copy_runs(parts_for(target.shape[0] // 2 + 16 * starts.shape[0]), bits, width, starts, pointers, target)
 
 
 @Kernel

@@ -19,7 +19,6 @@ from pyhybrid._kernels.walk import Form
 
 #: The most terms that are reduced in one go. Longer rows are cut into pieces.
 PIECE = 512
-_LOOK_AHEAD = 4
 
 
 class Items(enum.IntEnum):
@@ -39,8 +38,6 @@ class Term(NamedTuple):
     slot: Lanes
     #: The row that it names in each role.
     rows: dict[int, Lanes]
-    #: Those of a term a little further on, for the roles whose rows come in no order.
-    coming: dict[int, Lanes]
 
 
 class Row(NamedTuple):
@@ -50,8 +47,12 @@ class Row(NamedTuple):
     target: Lanes
     #: Whether it is a whole row, and has no terms.
     is_empty: Lanes
-    #: Opens a loop over its terms, of which there are at most `PIECE`.
-    terms: Callable[[], contextlib.AbstractContextManager[Term]]
+    #: The number of its terms, which is at most that of a piece.
+    length: Lanes
+    #: Returns the term in a slot.
+    term: Callable[[Lanes], Term]
+    #: Returns the rows that a later slot names, also past its last, for the roles whose rows come in no order.
+    coming: Callable[[Lanes], dict[int, Lanes]]
 
 
 class Candidates(NamedTuple):
@@ -191,17 +192,16 @@ class RowLoop:
             lists, stop = self._allowed(start, low, high, bases)
             first = code.integer(0)
 
-        @contextlib.contextmanager
-        def terms() -> Iterator[Term]:
-            with code.loop(first, stop) as term:
-                rows = {other: entry_of(lists[other], term) for other in self.read}
-                coming = {}
-                for other in self.read if self.form.axes is None else ():
-                    if (column := self.columns[other]) is not None:
-                        coming[other] = column.load((term + _LOOK_AHEAD).at_most(self.last_term))
-                yield Term(term - first, {self.role: row, SHARED: code.integer(0), **rows}, coming)
+        def term(slot: Lanes) -> Term:
+            rows = {other: entry_of(lists[other], first + slot) for other in self.read}
+            return Term(slot, {self.role: row, SHARED: code.integer(0), **rows})
 
-        return Row(target, first.equals(stop) & int(self.items is not Items.PIECES), terms)
+        def coming(slot: Lanes) -> dict[int, Lanes]:
+            position = (first + slot).at_most(self.last_term)
+            columns = {other: self.columns[other] for other in self.read if self.form.axes is None}
+            return {other: column.load(position) for other, column in columns.items() if column is not None}
+
+        return Row(target, first.equals(stop) & int(self.items is not Items.PIECES), stop - first, term, coming)
 
     @contextlib.contextmanager
     def inner_positions(self, offsets: list[Lanes]) -> Iterator[list[Lanes]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyhybrid._kernels import choice, fused
 from pyhybrid._kernels.expression import ordered
 from pyhybrid._kernels.numba import machine_code, scalar_rows, vector_row
-from pyhybrid._kernels.numba.expression_row import ExpressionRow
+from pyhybrid._kernels.numba.expression_row import CHAINS, ExpressionRow
 from pyhybrid._kernels.numba.launch import CHECKED, pack, parts_for, run
 from pyhybrid._kernels.numba.long_rows import InPieces
 from pyhybrid._kernels.numba.row_loop import PIECE, Items, RowLoop
@@ -32,15 +32,32 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
         not task.dtype.is_floating_point or len(task.message.values) > vector_row.MOST_ENTRIES
     ):
         return choice.after("numba", walk.device).rows.reduce_rows(walk, task, operands)
-    direction = _direction(walk, task)
-    return (_DRIVER if direction is None or direction.along_rows else _LONG_DRIVER).reduce_rows(walk, task, operands)
+    return _DRIVERS[_shape_of_loop(walk, task).piece].reduce_rows(walk, task, operands)
 
 
-def _direction(walk: Walk, task: Task) -> Direction | None:
-    return scalar_rows.direction_of(walk) if _is_scalar(task) else None
+class _Loop(NamedTuple):
+    """How a kernel steps through its rows."""
+
+    #: The most terms that it reduces in one go. With several running results, more lose no more digits.
+    piece: int = PIECE
+    #: For rows of one value, what the lanes run along, or else the number of running results.
+    direction: Direction | None = None
+    chains: int = 1
 
 
-_is_scalar = per_task(scalar_rows.is_scalar)
+_PLAIN, _IN_CHAINS = _Loop(), _Loop(CHAINS * PIECE, chains=CHAINS)
+_PIECE_IN_LANES = 8 * PIECE
+#: In shorter rows, the end of a second loop is mispredicted for too little gain.
+_FEWEST_FOR_CHAINS = 16
+
+
+def _shape_of_loop(walk: Walk, task: Task) -> _Loop:
+    if not task.is_scalar:
+        return _PLAIN
+    direction = scalar_rows.direction_of(walk)
+    if direction is not None:
+        return _Loop(PIECE if direction.along_rows else _PIECE_IN_LANES, direction)
+    return _IN_CHAINS if walk.grid is None and walk.terms >= _FEWEST_FOR_CHAINS * walk.rows else _PLAIN
 
 
 @per_task
@@ -63,7 +80,7 @@ _FUNCTIONS: dict[Hashable, Callable[[int], None]] = {}
 
 
 @per_task
-def _kernel(task: Task, form: Form, items: Items, piece: int, direction: Direction | None) -> _Kernel:
+def _kernel(task: Task, form: Form, items: Items, piece: int, direction: Direction | None, chains: int) -> _Kernel:
     """Return a task's kernel. Tasks that differ only in large sizes share its function."""
     roles, channels = fused.roles_to_find(form, task.role, task.roles), max(task.channels)
     known: Hashable
@@ -77,14 +94,14 @@ def _kernel(task: Task, form: Form, items: Items, piece: int, direction: Directi
         cost = task.heads * (1 + channels * task.dtype.itemsize // 64) * (1 + len(ordered(task.roots)) // 4)
     legs = [leg._replace(shape=()) for leg in (*task.results, *[task.operands[number] for number in task.reads])]
     lists = form._replace(columns=tuple(form.columns[role] for role in roles))
-    key = (task.reduction, task.dtype, *legs, known, lists, items, piece, direction)
+    key = (task.reduction, task.dtype, *legs, known, lists, items, piece, direction, chains)
     if key not in _FUNCTIONS:
         code = Code(CHECKED)
         loop = RowLoop(code, form, task.role, task.roles, items, piece)
         if direction is not None:
             scalar_rows.ScalarRows(code, task, loop, direction).emit()
         else:
-            loop.emit(ExpressionRow(code, task) if task.roots else vector_row.VectorRow(code, task))
+            loop.emit(ExpressionRow(code, task, chains) if task.roots else vector_row.VectorRow(code, task))
         _FUNCTIONS[key] = machine_code.function_of(code.module)
     return _Kernel(_FUNCTIONS[key], roles, array("q", sizes), cost)
 
@@ -121,10 +138,10 @@ def _launch(
         items, count = Items.OCCUPIED, len(listing)
         for out in results:
             out.zero_()
-    direction = _direction(walk, task)
+    _, direction, chains = _shape_of_loop(walk, task)
     if direction is not None and direction.along_rows and walk.grid is not None and items is Items.PIECES:
         direction = None
-    kernel = _kernel(task, walk.form, items, piece, direction)
+    kernel = _kernel(task, walk.form, items, piece, direction, chains)
 
     words = array("q", (0, 0, parts_for(kernel.cost * (count + terms), 8), count, walk.terms))
     lists = [listing, walk.pointers]
@@ -139,4 +156,4 @@ def _launch(
     run(kernel.function, words, "the row kernel")
 
 
-_DRIVER, _LONG_DRIVER = (InPieces(_launch, piece, native) for piece in (PIECE, scalar_rows.LONG_PIECE))
+_DRIVERS = {piece: InPieces(_launch, piece, native) for piece in (PIECE, _IN_CHAINS.piece, _PIECE_IN_LANES)}

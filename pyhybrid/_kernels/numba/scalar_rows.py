@@ -10,14 +10,11 @@ from llvmlite import ir
 
 from pyhybrid._kernels.expression import Node
 from pyhybrid._kernels.numba import machine_code
-from pyhybrid._kernels.numba.row_loop import PIECE, Candidates, Items, RowLoop, Term, entry_of, locate
+from pyhybrid._kernels.numba.row_loop import Candidates, Items, RowLoop, Term, entry_of, locate
 from pyhybrid._kernels.numba.simd import BIT, INT32, INT64, Buffer, Code, Lanes, Variable, element_of
 from pyhybrid._kernels.numba.task_code import Place, TaskCode, Vector, combined, joined
 from pyhybrid._kernels.task import SHARED, Task, neutral
 from pyhybrid._kernels.walk import Axis, Walk
-
-#: Each lane has a sum of its own, so pieces of terms can be longer without losing more digits.
-LONG_PIECE = 8 * PIECE
 
 
 class Direction(NamedTuple):
@@ -28,14 +25,10 @@ class Direction(NamedTuple):
     strides: tuple[int, ...] = ()
 
 
-def is_scalar(task: Task) -> bool:
-    """Tell whether a task's rows are single values, and the processor has masks for every load."""
-    is_narrow = bool(task.roots) and task.heads == max(task.channels) == 1
-    return is_narrow and not task.dtype.is_complex and machine_code.has_feature("avx512bw")
-
-
 def direction_of(walk: Walk) -> Direction | None:
-    """Return how to spread a walk over the lanes, if there is a way."""
+    """Return how to spread a walk over the lanes, if there is a way. The processor needs masks for every load."""
+    if not machine_code.has_feature("avx512bw"):
+        return None
     grid = walk.grid
     if grid is None:
         # With a few terms in most rows, a step for each beats a masked step and a sum over its lanes for each row.
@@ -189,7 +182,7 @@ class _Scope(Vector):
 
     def __init__(self, body: ScalarRows, accesses: dict[int, _Access], mask: Lanes) -> None:
         zero = body.code.integer(0)
-        super().__init__(body, Term(zero, {}, {}), Place(zero, zero, body.lanes))
+        super().__init__(body, Term(zero, {}), Place(zero, zero, body.lanes))
         self.accesses = {**accesses, SHARED: _Access(zero)}
         self.mask = mask
 

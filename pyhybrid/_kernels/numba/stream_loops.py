@@ -168,7 +168,7 @@ class ListLoop:
             begin, end = (self.count * edge // self.parts.count for edge in (part, part + 1))
             with self.code.loop(begin, end) as term:
                 rows = {role: entry_of(column, term) for role, column in self.columns.items()}
-                sink.take(Term(term, {SHARED: self.code.integer(0), **rows}, {}), None)
+                sink.take(Term(term, {SHARED: self.code.integer(0), **rows}), None)
 
 
 class PathForm(NamedTuple):
@@ -296,4 +296,4 @@ class PathLoop:
 
     def _term_of(self, column: Lanes, target: Lanes, first: Lanes, second: Lanes) -> Term:
         role = self.form.first_role
-        return Term(column, {SHARED: self.code.integer(0), OUT: target, role: first, 3 - role: second}, {})
+        return Term(column, {SHARED: self.code.integer(0), OUT: target, role: first, 3 - role: second})

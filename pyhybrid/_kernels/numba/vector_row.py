@@ -66,7 +66,8 @@ class VectorRow:
             # The last block overlaps the one before it, so that it is whole.
             channel = wanted.at_most(self.channels - self.width)
             totals = [code.variable(zero) for _ in range(own.components)]
-            with row.terms() as term:
+            with code.loop(0, row.length) as slot:
+                term = row.term(slot)
                 factors = [
                     self._load(buffer, leg, term.rows[leg.role], channel)
                     for buffer, leg in zip(self.operands, legs, strict=True)

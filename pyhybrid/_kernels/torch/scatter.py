@@ -1,7 +1,7 @@
 """The row kernel on torch_scatter and torch_sparse, under this library's rules for NaN and empty groups."""
 
 import functools
-import importlib.util
+import importlib
 import math
 
 import torch
@@ -40,9 +40,10 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
 
 @functools.cache
 def _has_torch_sparse(device_type: str) -> bool:
-    if importlib.util.find_spec("torch_sparse") is None:
+    try:
+        importlib.import_module("torch_sparse")
+    except (ImportError, AttributeError):  # It calls `torch.jit.script`, which torch has only if someone put it back.
         return False
-    importlib.import_module("torch_sparse")
     return device_type == "cpu" or not _lacks_cuda("torch_sparse")
 
 
