@@ -154,7 +154,7 @@ class Matrix(_Stored):
         return out.wait()
 
     @classmethod
-    def vstack(cls, parts: Sequence["Matrix"]) -> Self:
+    def vstack(cls, parts: Sequence[Matrix]) -> Self:
         """Put matrices one below the other."""
         out = cls(parts[0].dtype, sum(part.shape[0] for part in parts), parts[0].shape[1])
         api.matrix.matrix_concat(out.handle, [part.handle for part in parts], len(parts), 1)
@@ -188,14 +188,14 @@ class Matrix(_Stored):
 
     def mxm(
         self,
-        other: "Matrix",
+        other: Matrix,
         semiring: str = "plus_times",
         *,
-        mask: "Matrix | None" = None,
+        mask: Matrix | None = None,
         transposed: Literal["left", "right"] | None = None,
-        add_to: "Matrix | None" = None,
+        add_to: Matrix | None = None,
         wait: bool = True,
-    ) -> "Matrix":
+    ) -> Matrix:
         """Return the product with a matrix, only on the entries of `mask` if there is one, whatever their values.
 
         GraphBLAS is told which operand is `transposed`, and with the right one and a mask it computes dot products.
@@ -215,13 +215,13 @@ class Matrix(_Stored):
         )
         return out.wait() if wait else out
 
-    def add(self, other: "Matrix") -> "Matrix":
+    def add(self, other: Matrix) -> Matrix:
         """Return the sum, on the entries of either."""
         out = Matrix(self.dtype, *self.shape)
         api.matrix.matrix_ewise_add(out.handle, _operator("plus", self.dtype), self.handle, other.handle)
         return out.wait()
 
-    def multiply(self, other: "Matrix") -> "Matrix":
+    def multiply(self, other: Matrix) -> Matrix:
         """Return the elementwise product, on the entries of both."""
         out = Matrix(self.dtype, *self.shape)
         api.matrix.matrix_ewise_mult(out.handle, _operator("times", self.dtype), self.handle, other.handle)
@@ -233,13 +233,13 @@ class Matrix(_Stored):
         api.matrix.matrix_reduce(out.handle, _operator(f"{monoid}_monoid", self.dtype), self.handle, desc=flags)
         return out.wait()
 
-    def transpose(self) -> "Matrix":
+    def transpose(self) -> Matrix:
         """Return the transpose, with its entries moved."""
         out = Matrix(self.dtype, *self.shape[::-1])
         api.matrix.matrix_transpose(out.handle, self.handle)
         return out.wait()
 
-    def extract(self, rows: slice | np.ndarray = slice(None), columns: slice = slice(None)) -> "Matrix":
+    def extract(self, rows: slice | np.ndarray = slice(None), columns: slice = slice(None)) -> Matrix:
         """Return some rows and columns. A slice goes to GraphBLAS as its two ends."""
         (*i, height), (*j, width) = _selection(rows, self.shape[0]), _selection(columns, self.shape[1])
         out = Matrix(self.dtype, height, width)
@@ -258,7 +258,7 @@ class Matrix(_Stored):
         api.vector.vector_diag(out.handle, self.handle)
         return out.wait()
 
-    def triu(self) -> "Matrix":
+    def triu(self) -> Matrix:
         """Return the entries on and above the main diagonal."""
         out = Matrix(self.dtype, *self.shape)
         status = lib.GrB_Matrix_select_INT64(

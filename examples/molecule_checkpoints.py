@@ -39,7 +39,7 @@ def resume(path: Path, trainer: Trainer, settings: Settings) -> None:
     """Load a checkpoint into a trainer. Settings are named as the command line names them."""
     try:
         saved = torch.load(path, map_location="cpu")
-    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
+    except OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError:
         saved = None
     if not isinstance(saved, dict) or saved.keys() != {"settings", "trainer"}:
         raise CheckpointError(f"{path} is damaged, or is not a checkpoint of this script")

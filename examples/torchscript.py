@@ -1,4 +1,4 @@
-"""Lets PyG and torch_sparse be imported. They call `torch.jit.script`, which torch 2.16 has only under a private name."""
+"""Lets PyG and torch_sparse be imported. They call `torch.jit.script`, which torch keeps under a private name."""
 
 import torch
 from torch.jit import _script

@@ -280,5 +280,5 @@ class Bilinear:
 def _numbers(values: Any, argument: str, wanted: str) -> tuple[int, ...]:
     try:
         return tuple([checks.integer(value, argument) for value in values])
-    except (TypeError, InputError):
+    except TypeError, InputError:
         raise InputError(f"{argument} is {values!r}; it must list {wanted}") from None

@@ -3,13 +3,12 @@
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
 Dims = int | Iterable[int] | None
 
 #: The reductions that are no fold of their terms, and that give floats.
@@ -38,7 +37,7 @@ def reduction(name: str, argument: str) -> str:
     raise InputError(f"{argument} is {name!r}; use one of {', '.join(REDUCTIONS)}")
 
 
-def instance(value: Any, kind: type[T], argument: str) -> T:
+def instance[T](value: Any, kind: type[T], argument: str) -> T:
     """Return `value` if it is a `kind`."""
     if not isinstance(value, kind):
         raise InputError(f"{argument} must be a {kind.__name__}, got a {type(value).__name__}")

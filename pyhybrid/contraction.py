@@ -104,7 +104,7 @@ class Rule(NamedTuple):
     empty: float | None = None
 
     @staticmethod
-    def of(aggr: str, product: Function | None, score: Function | None = None, empty: float | None = None) -> "Rule":
+    def of(aggr: str, product: Function | None, score: Function | None = None, empty: float | None = None) -> Rule:
         """Check a user's arguments."""
         reduction = checks.reduction(aggr, "aggr")
         if product is not None:

@@ -106,7 +106,7 @@ def test_threads_may_share_a_tensor(monkeypatch, openmp):
         monkeypatch.setattr(threads, "_fork_team", None)
     with ThreadPoolExecutor(8) as pool:
         for found in pool.map(lambda _: results(*shared), range(8)):
-            assert all(map(torch.equal, found, expected))
+            assert all(map(torch.equal, found, expected, strict=True))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -124,7 +124,7 @@ def test_the_bits_do_not_depend_on_the_threads(calls):
             results.append([out, *torch.autograd.grad(out, given[:2], upstream)])
     finally:
         torch.set_num_threads(threads)
-    assert all(map(torch.equal, *results))
+    assert all(map(torch.equal, *results, strict=True))
     assert len(calls) == 6
 
 
@@ -239,7 +239,7 @@ def test_a_layer_agrees_with_itself_in_float64(calls):
 
 def test_a_padded_matrix_product(calls):
     values, masks = torch.randn(2, 200, 200) / 8, torch.rand(2, 200, 200) < 0.9
-    left, right = map(MaskedTensor, values.where(masks, torch.nan), masks)
+    left, right = map(MaskedTensor, values.where(masks, torch.nan), masks, strict=True)
     close((left @ right).to_dense(), torch.mm(*(values * masks).double()))
     assert "linear" in calls
 

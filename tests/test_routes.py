@@ -305,7 +305,7 @@ def test_the_bits_depend_on_neither_earlier_calls_nor_threads():
     try:
         for count in (threads, 1, 3):
             torch.set_num_threads(count)
-            assert all(map(torch.equal, first, results()))
+            assert all(map(torch.equal, first, results(), strict=True))
             clear_caches()
     finally:
         torch.set_num_threads(threads)

@@ -52,20 +52,20 @@ def test_plans_arrive_in_whatever_order_the_operands_are_sent(planned, masked, o
     expected = model(*operands)
     arrived = [sent(operand) for operand in operands[::order]][::order]
     planned.clear()
-    assert all(map(torch.equal, model(*arrived), expected))
+    assert all(map(torch.equal, model(*arrived), expected, strict=True))
     assert not planned
 
 
 def test_a_loaders_workers_can_plan(planned):
     for A, X, expected in DataLoader([0, 1], batch_size=None, collate_fn=worker_planning, num_workers=1):
-        assert all(map(torch.equal, model(A, X), expected))
+        assert all(map(torch.equal, model(A, X), expected, strict=True))
     assert not planned
 
 
 def test_a_plan_serves_only_copies_of_its_own_operands():
     A, X, other = graph(60), graph(200), graph(60)
     model(A, X)
-    assert all(map(torch.equal, model(sent(other), sent(X)), model(other, X)))
+    assert all(map(torch.equal, model(sent(other), sent(X)), model(other, X), strict=True))
 
 
 def test_an_unlisted_product_keeps_its_route(as_if_large, planned, monkeypatch):

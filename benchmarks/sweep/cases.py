@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from benchmarks.harness import GRAPHBLAS, Contender, renewed
 from benchmarks.inputs import Source, pointers
 from pyhybrid import MaskedTensor, SparseTensor, coalesce
 
-T = TypeVar("T")
 #: Up to here, a call's time is Python's.
 _MOST_TINY_ENTRIES = 1000
 
@@ -147,7 +146,7 @@ class Inputs:
         """Return a peer's empty result."""
         return self.values.new_zeros(rows + self.dense)
 
-    def precomputed(self, compute: Callable[[], T]) -> Callable[[], T]:
+    def precomputed[T](self, compute: Callable[[], T]) -> Callable[[], T]:
         """Let a peer keep what it derives from the indices, except on a first call."""
         return compute if self.mode is Mode.FIRST else functools.cache(compute)
 

@@ -30,5 +30,5 @@ def _graph(code: str, place: str) -> nx.Graph:
         raise FileError(f"{place}: {stray[0]!a} is not a graph6 character; save one graph a line, as plain text")
     try:
         return nx.from_graph6_bytes(code.encode())
-    except (nx.NetworkXError, IndexError):
+    except nx.NetworkXError, IndexError:
         raise FileError(f"{place}: its length does not fit the number of nodes that it starts with") from None

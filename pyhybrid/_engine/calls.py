@@ -43,7 +43,7 @@ class Call(NamedTuple):
         meaning = self.meaning
         return (isinstance(meaning, Spelling) and meaning.in_place) or bool(self.keywords.get("inplace"))
 
-    def mapped(self, change: Callable[[object], object]) -> "Call":
+    def mapped(self, change: Callable[[object], object]) -> Call:
         """Return the call with each argument changed."""
         keywords = {key: change(thing) for key, thing in self.keywords.items()}
         return Call(self.function, [change(thing) for thing in self.arguments], keywords)

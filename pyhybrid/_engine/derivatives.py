@@ -113,7 +113,7 @@ class _Gradient(NamedTuple):
     conditions: tuple[Node, ...]
     value: Node
 
-    def keeping(self, kept: tuple[Node, ...]) -> "_Gradient":
+    def keeping(self, kept: tuple[Node, ...]) -> _Gradient:
         """Apply all conditions but some."""
         value = self.value
         for condition in self.conditions:
@@ -121,7 +121,7 @@ class _Gradient(NamedTuple):
                 value = where(condition, value, 0)
         return _Gradient(kept, value)
 
-    def plus(self, other: "_Gradient") -> "_Gradient":
+    def plus(self, other: _Gradient) -> _Gradient:
         """Add two gradients."""
         common = tuple(condition for condition in self.conditions if condition in other.conditions)
         return _Gradient(common, self.keeping(common).value + other.keeping(common).value)

@@ -8,7 +8,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,6 @@ from pyhybrid._kernels import expression, operations
 from pyhybrid._kernels.expression import Kind, Node, Value, apply, as_node, cast, equal, is_nan, real, where
 
 Formula = Callable[..., Node]
-T = TypeVar("T", bound=Formula)
 
 
 class Spelling(NamedTuple):
@@ -34,7 +33,7 @@ class Spelling(NamedTuple):
     is_bitwise: bool = False
 
     @staticmethod
-    def of(name: str) -> "Spelling":
+    def of(name: str) -> Spelling:
         """Describe a formula."""
         parameters = inspect.signature(FORMULAS[name]).parameters.values()
         positional = tuple(one.name for one in parameters if one.kind is not one.KEYWORD_ONLY)
@@ -70,7 +69,7 @@ def define(name: str, formula: Formula, *aliases: str) -> None:
                     )
 
 
-def formula(*aliases: str) -> Callable[[T], T]:
+def formula[T: Formula](*aliases: str) -> Callable[[T], T]:
     """Define a formula under its own name."""
 
     def decorate(function: T) -> T:

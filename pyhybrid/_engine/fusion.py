@@ -139,7 +139,7 @@ def _values_of(recording: Recording, results: Sequence[object]) -> list[Value]:
     return values
 
 
-def _lazily(terms: "_Terms", functions: Functions, arguments: Sequence[Argument], obstacle: str | None) -> _Outcome:
+def _lazily(terms: _Terms, functions: Functions, arguments: Sequence[Argument], obstacle: str | None) -> _Outcome:
     if torch.compiler.is_dynamo_compiling():  # after a graph break in the function
         return untraced(_lazily, terms, functions, arguments, obstacle)
     plan = terms.plan

@@ -6,7 +6,7 @@ up, or build it, each time the graph runs.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from pyhybrid._kernels.task import Operands, Shape, Task
 from pyhybrid._planning.plan import Plan
 from pyhybrid._planning.structures import AnyStructure, Full, Mask, Pattern
 
-T = TypeVar("T")
 #: Before an equation, these stand for its plan's terms as a pattern, and for the plan of each row's first term.
 TERMS = "*"
 FIRST_TERMS = "^"
@@ -32,7 +31,7 @@ class Recipe(NamedTuple):
     sizes: list[int]
 
     @staticmethod
-    def of(name: str, structures: Sequence[AnyStructure | None], device: torch.device) -> "Recipe":
+    def of(name: str, structures: Sequence[AnyStructure | None], device: torch.device) -> Recipe:
         """Describe structures. There is always one tensor, which gives the device."""
         if torch.jit.is_tracing():
             raise RuntimeError("TorchScript cannot record pyhybrid's kernels; use torch.export or torch.compile")
@@ -56,7 +55,7 @@ class Recipe(NamedTuple):
                 text = text.replace(label, spare.pop())
         return Recipe(text, tensors or [torch.empty(0, device=device)], sizes)
 
-    def marked(self, mark: str) -> "Recipe":
+    def marked(self, mark: str) -> Recipe:
         """Describe something that follows from a plan."""
         return Recipe(mark + self.text, self.tensors, self.sizes)
 
@@ -87,11 +86,11 @@ class DeferredPlan:
         self.device = recipe.tensors[0].device
         self.shapes = tuple(shapes)
 
-    def remember(self, key: object, build: Callable[[], T]) -> T:
+    def remember[T](self, key: object, build: Callable[[], T]) -> T:
         """Return `build()`. What a graph computes, it computes at each run."""
         return build()
 
-    def first_terms(self) -> "DeferredPlan":
+    def first_terms(self) -> DeferredPlan:
         """Return the plan of the first term of each row."""
         return DeferredPlan(self.recipe.marked(FIRST_TERMS), self.shapes)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,13 +23,10 @@ from pyhybrid._runtime import memory, private
 from pyhybrid._runtime.modes import deferring, tracing, untraced
 from pyhybrid.checks import InputError, same_device
 
-S = TypeVar("S", bound=Structure)
-F = TypeVar("F", bound=Callable[..., Pattern])
-
 _DERIVATIONS: dict[str, Callable[..., Pattern]] = {}
 
 
-def derivation(function: F) -> F:
+def derivation[F: Callable[..., Pattern]](function: F) -> F:
     """Let a traced graph call a function from patterns to a pattern, through `pattern_from`."""
     _DERIVATIONS[function.__name__] = function
     return function
@@ -264,7 +261,7 @@ def _valid_entries(mask: Mask) -> Pattern:
     return Pattern(mask.tensor.nonzero().T.contiguous(), mask.shape)
 
 
-def extended(structure: S, sizes: Shape) -> S:
+def extended[S: Structure](structure: S, sizes: Shape) -> S:
     """Return the structure with further dims, along which every entry is present."""
     return derived(_extended, structure, torch.Size(sizes))
 

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +13,13 @@ from pyhybrid._engine import wigner
 from pyhybrid._runtime import private
 from pyhybrid.checks import InputError
 
-F = TypeVar("F", bound=Callable[..., Any])
 #: The `(out, left, right, path, value)` entries as text; the sizes of the result, both operands and the paths;
 #: and whether all values are integers.
 Table = tuple[str, tuple[int, int, int, int], bool]
 Entry = tuple[int, int, int, int, float]
 
 
-def _constant(function: F) -> F:
+def _constant[F: Callable[..., Any]](function: F) -> F:
     """Cache a function, and let a compiler call it while tracing."""
     cached = functools.lru_cache(maxsize=1024)(function)
 

@@ -5,7 +5,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
 from pyhybrid._runtime.precision import widest_float
 
-T = TypeVar("T")
 #: A longer function would take too long to compile.
 MOST_STEPS = 200
 
@@ -98,7 +97,7 @@ class Recording:
         """Give up fusing. From here on, the terms' rows are real."""
         self.reason = reason
 
-    def listed(self, things: T) -> T:
+    def listed[T](self, things: T) -> T:
         """Return arguments or results with the terms' real rows in them, after a stop."""
         return things
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,14 +12,12 @@ from pyhybrid._planning.structures import AnyStructure, Full, Structure
 from pyhybrid._runtime.cache import Cache
 from pyhybrid._runtime.modes import outside_modes, tracing, untraced
 
-T = TypeVar("T")
-
 _GENERATIONS = 8
 #: The plans of small plain tensors, which have no structure to die with.
 _PLAIN = Cache()
 
 
-def derived(function: Callable[..., T], *arguments: Any) -> T:
+def derived[T](function: Callable[..., T], *arguments: Any) -> T:
     """Return `function(*arguments)`, computed once for the structures among them. A tracer sees the function itself.
 
     The result travels with the structures, and a loader's workers learn to compute it. So the function must be a
@@ -28,7 +26,7 @@ def derived(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments) if tracing() else derived_for_real(function, *arguments)
 
 
-def derived_for_real(function: Callable[..., T], *arguments: Any, known: T | None = None) -> T:
+def derived_for_real[T](function: Callable[..., T], *arguments: Any, known: T | None = None) -> T:
     """Like `derived`, also while tracing. `known` is the result, if the caller happens to have it."""
     if torch.compiler.is_dynamo_compiling():
         return untraced(functools.partial(derived_for_real, known=known), function, *arguments)
@@ -45,7 +43,7 @@ def derived_for_real(function: Callable[..., T], *arguments: Any, known: T | Non
     return _kept(key, structures, journal.note(value, derived_for_real, function, *arguments))
 
 
-def cached_on(key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
+def cached_on[T](key: Hashable, structures: Sequence[AnyStructure | None], build: Callable[[], T]) -> T:
     """Return `build()`, computed once for these structures. It stays behind when they move, so it must be cheap."""
     if tracing():
         return build()
@@ -69,12 +67,12 @@ def _split(name: Hashable, arguments: Sequence[Any]) -> tuple[Hashable, list[Str
     return tuple(parts), structures
 
 
-def _of_plain(key: Hashable, build: Callable[[], T], arguments: Sequence[Any]) -> T:
+def _of_plain[T](key: Hashable, build: Callable[[], T], arguments: Sequence[Any]) -> T:
     is_small = math.prod([math.prod(one.shape) for one in arguments if isinstance(one, Full)]) <= 4096
     return _PLAIN.get(key, build) if is_small else outside_modes(build)
 
 
-def _kept(key: Hashable, structures: list[Structure], value: T) -> T:
+def _kept[T](key: Hashable, structures: list[Structure], value: T) -> T:
     """Cache a new value on the first of the structures that it follows from."""
     return structures[0].cache.add(key, structures[1:], value) if _is_young(value, structures) else value
 
@@ -90,6 +88,6 @@ def _is_young(value: Any, parents: Sequence[Structure]) -> bool:
     return young
 
 
-def built(build: Callable[[], T]) -> T:
+def built[T](build: Callable[[], T]) -> T:
     """Return `build()`, whose structures may be used outside the current mode or transform."""
     return build() if tracing() else outside_modes(build)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from pyhybrid._kernels.task import Shape
 from pyhybrid._runtime import private
 from pyhybrid._runtime.modes import tracing
 
-T = TypeVar("T")
 #: Computes an argument for every term, given why that is needed.
 Lister = Callable[[Argument, str], Tensor]
 
@@ -230,7 +229,7 @@ class Lazy(Recording):
         if not tracing():
             self._slots.clear()
 
-    def listed(self, things: T) -> T:
+    def listed[T](self, things: T) -> T:
         if not self._slots:
             return things
         return private.pytree.tree_map(lambda thing: slot.real if (slot := self._slot_of(thing)) else thing, things)

@@ -13,7 +13,7 @@ from pyhybrid._functions import joining, shapes
 from pyhybrid._functions.broadcasting import hybrids_among
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Mask, Pattern
-from pyhybrid._tensor.base import CLASSES, H, Hybrid, HybridTensor
+from pyhybrid._tensor.base import CLASSES, Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import multiply
 
@@ -43,7 +43,7 @@ def _as_kind_of(model: Hybrid, operand: object) -> Hybrid:
     return shapes.with_structural(single, values.ndim)._filled_with(0 if model._has_fill else None)
 
 
-def _matrix(tensor: H) -> H:
+def _matrix[H: Hybrid](tensor: H) -> H:
     if tensor._structural_dim > 2:
         raise InputError(f"block_diag takes at most 2 sparse or masked dims, and got {tensor._structural_dim}")
     if tensor.ndim < 2:
@@ -51,7 +51,7 @@ def _matrix(tensor: H) -> H:
     return shapes.with_structural(tensor, 2)
 
 
-def _band(block: H, start: int, width: int) -> H:
+def _band[H: Hybrid](block: H, start: int, width: int) -> H:
     """Widen a block with zeros, so that it begins at the column `start`."""
     source = block._structure
     if isinstance(source, Mask):

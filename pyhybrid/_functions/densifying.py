@@ -11,11 +11,11 @@ from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import fills, groups
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._tensor.base import H, Hybrid
+from pyhybrid._tensor.base import Hybrid
 from pyhybrid.checks import InputError
 
 
-def densify(tensor: H, count: int, value: complex | None) -> H:
+def densify[H: Hybrid](tensor: H, count: int, value: complex | None) -> H:
     """Make the last `count` structural dims dense. An entry is kept if any part of it was there."""
     known = tensor._structural_dim
     if checks.size(count, "count") > known:

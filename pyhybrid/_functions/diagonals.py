@@ -17,7 +17,7 @@ from pyhybrid._kernels.task import Shape
 from pyhybrid._planning import keys
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._tensor.base import H, Hybrid, HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 
 
@@ -94,20 +94,20 @@ def _require_matrices(tensor: Hybrid, name: str) -> None:
         raise InputError(f"{name} needs at least 2 dims, and the shape is {list(tensor.shape)}")
 
 
-def _matrices(tensor: H, name: str) -> H:
+def _matrices[H: Hybrid](tensor: H, name: str) -> H:
     """Return a tensor whose last two structural dims are those of its matrices."""
     _require_matrices(tensor, name)
     return shapes.with_structural(tensor, 2)
 
 
-def remove_diagonal(tensor: H, offset: int) -> H:
+def remove_diagonal[H: Hybrid](tensor: H, offset: int) -> H:
     """Drop the entries on a diagonal of the last two structural dims."""
     offset = checks.integer(offset, "offset")
     tensor = _matrices(tensor, "remove_diagonal")
     return entries.kept_by_position(tensor, _compared, torch.ne, offset)
 
 
-def set_diagonal(tensor: H, values: object, offset: int) -> H:
+def set_diagonal[H: Hybrid](tensor: H, values: object, offset: int) -> H:
     """Replace a diagonal of the last two structural dims."""
     offset = checks.integer(offset, "offset")
     tensor = _matrices(tensor, "set_diagonal")

@@ -16,7 +16,7 @@ from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._functions.reductions import reduced
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes, unwrapped
-from pyhybrid._tensor.base import H, Hybrid, HybridTensor, as_plain
+from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain
 from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import InputError
 
@@ -33,14 +33,14 @@ def _subset(pattern: Pattern, flags: Tensor) -> _Subset:
     return _Subset(Pattern(pattern.tensor.index_select(1, rows), pattern.shape), rows)
 
 
-def _on_subset(tensor: H, subset: _Subset) -> H:
+def _on_subset[H: Hybrid](tensor: H, subset: _Subset) -> H:
     values = tensor._values
     if subset.pattern.rows == tensor._structure.rows:
         return tensor._like(tensor._structure, values)  # so it keeps its plans
     return tensor._like(subset.pattern, None if values is None else take_rows(values, subset.rows))
 
 
-def kept(tensor: H, flags: Tensor) -> H:
+def kept[H: Hybrid](tensor: H, flags: Tensor) -> H:
     """Keep the entries whose flag is True. `flags` broadcasts to the rows of the values."""
     structure = tensor._structure
     if isinstance(structure, Mask):
@@ -49,7 +49,7 @@ def kept(tensor: H, flags: Tensor) -> H:
     return _on_subset(tensor, outside_modes(_subset, structure, flags))
 
 
-def kept_by_position(tensor: H, flags: Callable[..., Tensor], *arguments: Hashable) -> H:
+def kept_by_position[H: Hybrid](tensor: H, flags: Callable[..., Tensor], *arguments: Hashable) -> H:
     """Like `kept`, for a pattern's or mask's `flags(structure, *arguments)`. Such calls share their plans."""
     structure = tensor._structure
     if isinstance(structure, Mask):
@@ -62,7 +62,7 @@ def _by_position(structure: Pattern | Mask, flags: Callable[..., Tensor], *argum
     return Mask.around(structure.tensor & found) if isinstance(structure, Mask) else _subset(structure, found)
 
 
-def presence(tensor: H) -> H:
+def presence[H: Hybrid](tensor: H) -> H:
     """Return True at each entry, without dense dims or a fill value."""
     true = torch.ones((), dtype=torch.bool, device=tensor.device)
     return tensor._unfilled()._like(tensor._structure, true.expand(tensor._structure.rows))
@@ -88,7 +88,7 @@ def _require_leading(shape: torch.Size, tensor: Hybrid, argument: str, alternati
         )
 
 
-def filtered(tensor: H, condition: object) -> H:
+def filtered[H: Hybrid](tensor: H, condition: object) -> H:
     """Keep the entries where a condition holds. A dense dim along which it varies becomes structural."""
     flags = _booleans(condition, tensor, "condition")
     structure = tensor._structure
@@ -108,7 +108,7 @@ def filtered(tensor: H, condition: object) -> H:
     return kept(tensor, flags if tensor._is_masked else fills.at_entries(flags, tensor._structure))
 
 
-def without_zeros(tensor: H) -> H:
+def without_zeros[H: Hybrid](tensor: H) -> H:
     """Drop the entries whose elements are all zero."""
     tensor._factors("drop_zeros")
     nonzero = tensor._stored() != 0
@@ -117,7 +117,7 @@ def without_zeros(tensor: H) -> H:
     return kept(tensor, nonzero)
 
 
-def without(tensor: H, other: Hybrid) -> H:
+def without[H: Hybrid](tensor: H, other: Hybrid) -> H:
     """Drop the entries that another tensor has, whatever its values are."""
     present = presence(checks.instance(other, HybridTensor, "other"))
     _require_leading(present.shape, tensor, "the structure of other")
@@ -126,7 +126,7 @@ def without(tensor: H, other: Hybrid) -> H:
     return filtered(tensor, ~present.to_dense())
 
 
-def with_mask(tensor: H, mask: object) -> H:
+def with_mask[H: Hybrid](tensor: H, mask: object) -> H:
     """Return the tensor on exactly the entries that a mask names. New ones hold the fill value, or else 0."""
     if isinstance(mask, HybridTensor) and mask.dtype is not torch.bool:
         mask = presence(mask)

@@ -10,14 +10,15 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._functions import densifying, diagonals, entries, ragged, sorting
 from pyhybrid._functions.reducing_methods import Reducible
-from pyhybrid._tensor.base import Hybrid, S
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._tensor.base import Hybrid
 from pyhybrid.checks import Dims
 
 #: A tensor of any kind, a NumPy array or nested lists.
 Array = Hybrid | Tensor | np.ndarray | Sequence[Any]
 
 
-class Selectable(Reducible[S]):
+class Selectable[S: (Pattern, Mask)](Reducible[S]):
     """Lets sparse and masked tensors change which entries they have. Each method returns a new tensor."""
 
     def filter(self, condition: Array) -> Self:

@@ -17,7 +17,7 @@ from pyhybrid._planning.equations import letters, narrowed
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime.modes import tracing, under_transform
 from pyhybrid._runtime.precision import widest_float
-from pyhybrid._tensor.base import H, Hybrid
+from pyhybrid._tensor.base import Hybrid
 from pyhybrid.checks import InputError
 
 #: A dense intermediate may always have this many elements.
@@ -96,7 +96,7 @@ def dense_fill(tensor: Hybrid) -> Tensor:
     return fill.expand(fill.shape[: tensor._structural_dim] + tensor.denseshape)
 
 
-def mapped(tensor: H, function: Callable[[Tensor], Tensor], linear: bool = False) -> H:
+def mapped[H: Hybrid](tensor: H, function: Callable[[Tensor], Tensor], linear: bool = False) -> H:
     """Apply a function that acts on trailing dense dims to the values, and to the fill value."""
     result = tensor._like(tensor._structure, function(tensor._entries()))
     if tensor._has_fill:

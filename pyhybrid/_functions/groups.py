@@ -15,7 +15,7 @@ from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import shapes
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes
-from pyhybrid._tensor.base import H, Hybrid
+from pyhybrid._tensor.base import Hybrid
 
 #: Takes values, flags that broadcast over them and are False at the padding, and a dim. Keeps the values' shape.
 PaddedFunction = Callable[[Tensor, Tensor, int], Tensor]
@@ -97,7 +97,7 @@ def apply(tensor: Hybrid, function: PaddedFunction) -> Tensor:
     return torch.cat(results).index_select(0, buckets.slots)
 
 
-def moved_last(tensor: H, dim: int) -> H:
+def moved_last[H: Hybrid](tensor: H, dim: int) -> H:
     """Make `dim` the last structural dim."""
     return shapes.movedim(tensor, dim, tensor._structural_dim - 1)
 

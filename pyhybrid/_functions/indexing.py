@@ -16,14 +16,14 @@ from pyhybrid._functions import shapes
 from pyhybrid._planning import selection
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes, tracing, unwrapped
-from pyhybrid._tensor.base import H, HybridTensor, as_plain
+from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain
 from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import IndexingError, InputError
 
 _ALL = slice(None)
 
 
-def getitem(tensor: H, key: Any) -> H:
+def getitem[H: Hybrid](tensor: H, key: Any) -> H:
     """Return `tensor[key]`."""
     shape = tensor.shape
     items = [_item(item, tensor.device) for item in (key if isinstance(key, tuple) else (key,))]
@@ -126,7 +126,7 @@ def _index_tensors(item: Any, shape: Sequence[int], dim: int) -> Sequence[Tensor
     return item._structure.tensor[:, item._values].unbind()
 
 
-def _sliced(tensor: H, items: list[int | slice]) -> H:
+def _sliced[H: Hybrid](tensor: H, items: list[int | slice]) -> H:
     """Apply integers and slices to the leading dims."""
     source = tensor._structure
     values = tensor._values
@@ -177,7 +177,7 @@ def _within(items: Sequence[Any], array: Tensor, shape: Sequence[int]) -> tuple[
     return tuple(adapted)
 
 
-def _taken(tensor: H, tensors: dict[int, Tensor]) -> H:
+def _taken[H: Hybrid](tensor: H, tensors: dict[int, Tensor]) -> H:
     """Apply index tensors to their dims."""
     dims = list(tensors)
     try:
@@ -205,22 +205,22 @@ def _taken(tensor: H, tensors: dict[int, Tensor]) -> H:
     return tensor._moved(structure, values, lambda array: array[_within(items, array, tensor.shape)])
 
 
-def along(tensor: H, dim: int, item: Any) -> H:
+def along[H: Hybrid](tensor: H, dim: int, item: Any) -> H:
     """Index one dim."""
     return getitem(tensor, (_ALL,) * checks.dim(dim, tensor.ndim, "dim") + (item,))
 
 
-def select(input: H, dim: int, index: int) -> H:
+def select[H: Hybrid](input: H, dim: int, index: int) -> H:
     """Take one position of a dim, and drop the dim."""
     return along(input, dim, checks.integer(index, "index"))
 
 
-def index_select(input: H, dim: int, index: Tensor) -> H:
+def index_select[H: Hybrid](input: H, dim: int, index: Tensor) -> H:
     """Take the listed positions of a dim."""
     return along(input, dim, checks.indices(index, "index", ("positions",)).long())
 
 
-def unbind(input: H, dim: int = 0) -> tuple[H, ...]:
+def unbind[H: Hybrid](input: H, dim: int = 0) -> tuple[H, ...]:
     """Return every position of a dim. Their gradients are gathered in one pass."""
     position = checks.dim(dim, input.ndim, "dim")
     source = input._structure
@@ -254,7 +254,7 @@ def _selected(array: Tensor, dim: int, position: int) -> Tensor:
     return array.select(dim, min(position, array.shape[dim] - 1))
 
 
-def expanded(tensor: H, shape: Sequence[int]) -> H:
+def expanded[H: Hybrid](tensor: H, shape: Sequence[int]) -> H:
     """Repeat the entries along the leading dims of size 1, up to `shape`."""
     for dim, size in enumerate(shape):
         if tensor.shape[dim] != size:

@@ -20,13 +20,13 @@ from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import outside_modes, tracing
 from pyhybrid._tensor import metadata
-from pyhybrid._tensor.base import H, HybridTensor, leading
+from pyhybrid._tensor.base import Hybrid, HybridTensor, leading
 from pyhybrid._tensor.metadata import Members
 from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import InputError
 
 
-def stack(tensors: Sequence[H], dim: int = 0) -> H:
+def stack[H: Hybrid](tensors: Sequence[H], dim: int = 0) -> H:
     """Join tensors of one shape along a new dim, which is structural unless it comes after a dense one."""
     parts = _checked(tensors)
     position = checks.dim(dim, parts[0].ndim + 1, "dim")
@@ -37,7 +37,7 @@ def stack(tensors: Sequence[H], dim: int = 0) -> H:
     return _joined(parts, position, True)
 
 
-def cat(tensors: Sequence[H], dim: int = 0) -> H:
+def cat[H: Hybrid](tensors: Sequence[H], dim: int = 0) -> H:
     """Join tensors along a dim. Along a dense dim, sparse tensors give the union of their entries."""
     parts = _checked(tensors)
     position = checks.dim(dim, parts[0].ndim, "dim")
@@ -45,7 +45,7 @@ def cat(tensors: Sequence[H], dim: int = 0) -> H:
     return _joined(_with_own_masks(parts, position), position, False)
 
 
-def _with_own_masks(parts: list[H], dim: int) -> list[H]:
+def _with_own_masks[H: Hybrid](parts: list[H], dim: int) -> list[H]:
     """Make `dim` masked if the parts' masks differ, so that what is unknown in one of them stays so."""
     first = parts[0]
     if not first._is_masked or dim < first._structural_dim:
@@ -55,7 +55,7 @@ def _with_own_masks(parts: list[H], dim: int) -> list[H]:
     return [shapes.with_structural(part, dim + 1) for part in parts]
 
 
-def catvalue(tensors: Sequence[H]) -> H:
+def catvalue[H: Hybrid](tensors: Sequence[H]) -> H:
     """Join along the last dense dim, and broadcast the dense dims before it."""
     dense = [part.denseshape for part in tensors]
     if not all(dense):
@@ -75,7 +75,7 @@ def catvalue(tensors: Sequence[H]) -> H:
     return _joined(parts, parts[0].ndim - 1, False)
 
 
-def _checked(tensors: Sequence[H]) -> list[H]:
+def _checked[H: Hybrid](tensors: Sequence[H]) -> list[H]:
     first = next(part for part in tensors if isinstance(part, HybridTensor))
     for part in tensors:
         if not isinstance(part, HybridTensor) or part._is_masked != first._is_masked:
@@ -93,7 +93,7 @@ def _checked(tensors: Sequence[H]) -> list[H]:
     return [shapes.with_structural(part, min(count, part.ndim)) for part in tensors]
 
 
-def _require_shapes(parts: list[H], dim: int | None) -> None:
+def _require_shapes[H: Hybrid](parts: list[H], dim: int | None) -> None:
     shapes = [[size for place, size in enumerate(part.shape) if place != dim] for part in parts]
     for part, shape in zip(parts, shapes, strict=True):
         if shape != shapes[0] or part.ndim != parts[0].ndim:
@@ -101,7 +101,7 @@ def _require_shapes(parts: list[H], dim: int | None) -> None:
             raise InputError(f"the tensors have shapes {list(parts[0].shape)} and {list(part.shape)}; {rule}")
 
 
-def _joined(parts: list[H], dim: int, new: bool) -> H:
+def _joined[H: Hybrid](parts: list[H], dim: int, new: bool) -> H:
     """Join along the dim `dim`, or along a `new` structural one in its place."""
     first = parts[0]
     if not new and dim >= first._structural_dim:
@@ -133,14 +133,14 @@ def _joined(parts: list[H], dim: int, new: bool) -> H:
 _Contents = tuple[Pattern | Mask, Tensor | None]
 
 
-def _along_dense_dim(parts: list[H], dim: int) -> _Contents:
+def _along_dense_dim[H: Hybrid](parts: list[H], dim: int) -> _Contents:
     structure = parts[0]._structure
     for part in parts[1:]:
         structure = lookup.union(structure, part._structure)
     return structure, torch.cat([values_on(part, structure) for part in parts], dim - parts[0].ndim)
 
 
-def _along_masked_dim(parts: list[H], dim: int, new: bool) -> _Contents:
+def _along_masked_dim[H: Hybrid](parts: list[H], dim: int, new: bool) -> _Contents:
     def join(tensors: list[Tensor]) -> Tensor:
         return torch.stack(tensors, dim) if new else torch.cat(tensors, dim)
 
@@ -148,7 +148,7 @@ def _along_masked_dim(parts: list[H], dim: int, new: bool) -> _Contents:
     return mask, join([part._stored() for part in parts])
 
 
-def _along_sparse_dim(parts: list[H], dim: int, new: bool) -> _Contents:
+def _along_sparse_dim[H: Hybrid](parts: list[H], dim: int, new: bool) -> _Contents:
     sources = [part._structure for part in parts]
     if all(source is sources[0] for source in sources):
         key = ("joined", len(parts), dim, new)
@@ -161,7 +161,7 @@ def _along_sparse_dim(parts: list[H], dim: int, new: bool) -> _Contents:
     return pattern, values if order is None else take_rows(values, order)
 
 
-def _with_members(result: H, parts: list[H], side_by_side: Callable[[list[Tensor]], Tensor]) -> H:
+def _with_members[H: Hybrid](result: H, parts: list[H], side_by_side: Callable[[list[Tensor]], Tensor]) -> H:
     """Let the result remember which part each position came from, if their classes or metadata differ."""
     if all(type(part) is type(parts[0]) and not (part._attrs or part._members or part._attributes()) for part in parts):
         return result

@@ -15,7 +15,8 @@ from pyhybrid._engine import lookup
 from pyhybrid._functions import dispatch, elementwise, indexing, joining, matrices, parts
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._functions.torch_methods import WithTorchMethods
-from pyhybrid._tensor.base import H, Hybrid, HybridTensor, S
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 
 Method = Callable[..., Any]
@@ -33,7 +34,7 @@ def _operator(function: Method, rule: Rule, reflected: bool = False) -> Method:
     return method
 
 
-def _cast(dtype: torch.dtype) -> Callable[[H], H]:
+def _cast[H: Hybrid](dtype: torch.dtype) -> Callable[[H], H]:
     def method(self: H) -> H:
         return self.to(dtype)
 
@@ -41,7 +42,7 @@ def _cast(dtype: torch.dtype) -> Callable[[H], H]:
     return method
 
 
-class TensorLike(WithTorchMethods[S]):
+class TensorLike[S: (Pattern, Mask)](WithTorchMethods[S]):
     """Gives sparse and masked tensors the operators, indexing and methods of `torch.Tensor`.
 
     >>> x = SparseTensor.from_dense(torch.tensor([[0.0, 2.0], [-1.0, 0.0]]))

@@ -15,12 +15,12 @@ from pyhybrid._functions import indexing, shapes
 from pyhybrid._planning import keys
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes
-from pyhybrid._tensor.base import H, HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid._tensor.unsigned import take_rows
 from pyhybrid.checks import InputError
 
 
-def narrow(input: H, dim: int, start: int, length: int) -> H:
+def narrow[H: Hybrid](input: H, dim: int, start: int, length: int) -> H:
     """Take `length` positions of a dim, from `start` on."""
     size = input.size(dim)
     start = checks.integer(start, "start")
@@ -31,7 +31,7 @@ def narrow(input: H, dim: int, start: int, length: int) -> H:
     return indexing.along(input, dim, slice(first, first + length))
 
 
-def chunk(input: H, chunks: int, dim: int = 0) -> tuple[H, ...]:
+def chunk[H: Hybrid](input: H, chunks: int, dim: int = 0) -> tuple[H, ...]:
     """Cut a dim into at most `chunks` parts, of which only the last may be smaller."""
     if checks.integer(chunks, "chunks") < 1:
         raise InputError(f"chunks is {chunks}; it must be at least 1")
@@ -39,7 +39,7 @@ def chunk(input: H, chunks: int, dim: int = 0) -> tuple[H, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
-def split(tensor: H, split_size: int | Sequence[int], dim: int = 0) -> tuple[H, ...]:
+def split[H: Hybrid](tensor: H, split_size: int | Sequence[int], dim: int = 0) -> tuple[H, ...]:
     """Cut a dim into parts of one size, or of the listed sizes. Their gradients are gathered in one pass."""
     dim = checks.dim(dim, tensor.ndim, "dim")
     sizes = _sections(split_size, tensor.shape[dim])
@@ -101,7 +101,7 @@ def _narrowed(array: Tensor, dim: int, start: int, length: int) -> Tensor:
     return array if array.shape[dim] == 1 else array.narrow(dim, start, length)
 
 
-def expand(input: H, size: Sequence[int]) -> H:
+def expand[H: Hybrid](input: H, size: Sequence[int]) -> H:
     """Repeat the entries along dims of size 1, and along new dims in front. A size of -1 stays as it is."""
     wanted = [checks.integer(length, "a size") for length in size]
     added = len(wanted) - input.ndim
@@ -113,7 +113,7 @@ def expand(input: H, size: Sequence[int]) -> H:
     return indexing.expanded(input, checks.sizes(shape, "size"))
 
 
-def flip(input: H, dims: int | Sequence[int]) -> H:
+def flip[H: Hybrid](input: H, dims: int | Sequence[int]) -> H:
     """Reverse some dims."""
     chosen = checks.dims(dims, input.ndim, "dims")
     source = input._structure
@@ -143,7 +143,7 @@ def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> tuple[Pattern, Tensor]:
     return Pattern(keys.reordered(columns, order), pattern.shape), order
 
 
-def getitem(tensor: H, key: object) -> H:
+def getitem[H: Hybrid](tensor: H, key: object) -> H:
     """Return `tensor[key]`. A slice with a negative step is one with a positive step, of the reversed dim."""
     items = list(key) if isinstance(key, tuple) else [key]
     if not any(_runs_backward(item) for item in items):

@@ -10,7 +10,8 @@ from pyhybrid import checks
 from pyhybrid._functions import dispatch, signatures, statistics
 from pyhybrid._functions.neural import norms
 from pyhybrid._functions.reductions import reduced
-from pyhybrid._tensor.base import Hybrid, HybridTensor, S
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid._tensor.buffers import ModuleMember
 from pyhybrid.checks import Dims, InputError
 
@@ -34,7 +35,7 @@ _EXTREMA = {"max": dispatch.OPERATIONS[torch.max], "min": dispatch.OPERATIONS[to
 _OF_ALL = {"sum": dispatch.OPERATIONS[torch.sum], "mean": dispatch.OPERATIONS[torch.mean]} | _EXTREMA
 
 
-class Reducible(ModuleMember[S]):
+class Reducible[S: (Pattern, Mask)](ModuleMember[S]):
     """Gives sparse and masked tensors their reductions."""
 
     def reduce(

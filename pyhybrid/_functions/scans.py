@@ -9,7 +9,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._functions import fills, groups
 from pyhybrid._functions.signatures import cast
-from pyhybrid._tensor.base import H, Hybrid
+from pyhybrid._tensor.base import Hybrid
 
 
 def cumsum(input: Hybrid, dim: int, *, dtype: torch.dtype | None = None) -> Any:
@@ -22,7 +22,9 @@ def cumprod(input: Hybrid, dim: int, *, dtype: torch.dtype | None = None) -> Any
     return _scanned(cast(input, dtype), dim, lambda values, dim: values.cumprod(dim, dtype=dtype), "cumprod", 1)
 
 
-def _scanned(tensor: H, dim: int, scan: Callable[[Tensor, int], Tensor], name: str, neutral: int) -> H | Tensor:
+def _scanned[H: Hybrid](
+    tensor: H, dim: int, scan: Callable[[Tensor, int], Tensor], name: str, neutral: int
+) -> H | Tensor:
     dim = checks.dim(dim, tensor.ndim, "dim")
     if dim >= tensor._structural_dim:
         return fills.mapped(tensor, lambda values: scan(values, dim - tensor.ndim))

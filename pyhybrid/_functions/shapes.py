@@ -17,11 +17,11 @@ from pyhybrid._planning import keys
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import tracing
-from pyhybrid._tensor.base import H
+from pyhybrid._tensor.base import Hybrid
 from pyhybrid.checks import InputError
 
 
-def with_structural(tensor: H, count: int) -> H:
+def with_structural[H: Hybrid](tensor: H, count: int) -> H:
     """Make the first `count` dims structural, where they aren't yet. The entries stay the same."""
     known = tensor._structural_dim
     if count <= known:
@@ -31,7 +31,7 @@ def with_structural(tensor: H, count: int) -> H:
     return tensor._moved(structure, tensor._stored().reshape(*structure.rows, *shape[count:]), lambda array: array)
 
 
-def permute(input: H, dims: Sequence[int]) -> H:
+def permute[H: Hybrid](input: H, dims: Sequence[int]) -> H:
     """Reorder the dims. A dense dim that gets in front of a structural one becomes structural."""
     order = checks.dims(dims, input.ndim, "dims")
     if len(order) != input.ndim:
@@ -63,21 +63,21 @@ def _permuted_mask(mask: Mask, dims: tuple[int, ...]) -> Mask:
     return Mask.around(mask.tensor.permute(dims))
 
 
-def transpose(input: H, dim0: int, dim1: int) -> H:
+def transpose[H: Hybrid](input: H, dim0: int, dim1: int) -> H:
     """Exchange two dims."""
     first = checks.dim(dim0, input.ndim or 1, "dim0")
     second = checks.dim(dim1, input.ndim or 1, "dim1")
     return permute(input, [second if dim == first else first if dim == second else dim for dim in range(input.ndim)])
 
 
-def t(input: H) -> H:
+def t[H: Hybrid](input: H) -> H:
     """Transpose a matrix."""
     if input.ndim > 2:
         raise InputError(f"t() and .T need at most 2 dims, and got {input.ndim}; use .transpose(dim0, dim1)")
     return permute(input, list(range(input.ndim))[::-1])
 
 
-def movedim(input: H, source: int | Sequence[int], destination: int | Sequence[int]) -> H:
+def movedim[H: Hybrid](input: H, source: int | Sequence[int], destination: int | Sequence[int]) -> H:
     """Move dims to other places, and keep the order of the rest."""
     sources = checks.dims(source, input.ndim, "source")
     places = checks.dims(destination, input.ndim, "destination")
@@ -89,7 +89,7 @@ def movedim(input: H, source: int | Sequence[int], destination: int | Sequence[i
     return permute(input, order)
 
 
-def reshape(input: H, shape: Sequence[int]) -> H:
+def reshape[H: Hybrid](input: H, shape: Sequence[int]) -> H:
     """Give the same entries another shape, in row-major order. Dense dims that merge with others become structural."""
     old = tuple(input.shape)
     wanted = [checks.integer(size, "a size in shape") for size in shape]
@@ -108,7 +108,7 @@ def reshape(input: H, shape: Sequence[int]) -> H:
     raise AssertionError("with no dense dims, every shape of the same size fits")
 
 
-def reshaped(tensor: H, shape: Shape, count: int) -> H:
+def reshaped[H: Hybrid](tensor: H, shape: Shape, count: int) -> H:
     """Reshape to `shape`, whose first `count` dims hold as many elements as the structural dims do."""
     source = tensor._structure
     old = tuple(tensor.shape)
@@ -171,7 +171,7 @@ def _regrouped(structure: Any, sizes: torch.Size) -> Any:
     return Pattern(torch.cat(rows), shape)
 
 
-def flatten(input: H, start_dim: int = 0, end_dim: int = -1) -> H:
+def flatten[H: Hybrid](input: H, start_dim: int = 0, end_dim: int = -1) -> H:
     """Merge a run of dims."""
     shape = tuple(input.shape) or (1,)
     start = checks.dim(start_dim, len(shape), "start_dim")
@@ -181,20 +181,20 @@ def flatten(input: H, start_dim: int = 0, end_dim: int = -1) -> H:
     return reshape(input, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
 
-def unflatten(input: H, dim: int, sizes: Sequence[int]) -> H:
+def unflatten[H: Hybrid](input: H, dim: int, sizes: Sequence[int]) -> H:
     """Split one dim into several."""
     position = checks.dim(dim, input.ndim, "dim")
     return reshape(input, (*input.shape[:position], *sizes, *input.shape[position + 1 :]))
 
 
-def unsqueeze(input: H, dim: int) -> H:
+def unsqueeze[H: Hybrid](input: H, dim: int) -> H:
     """Insert a dim of size 1, which is dense if it comes after all the structural ones."""
     position = checks.dim(dim, input.ndim + 1, "dim")
     count = input._structural_dim
     return reshaped(input, (*input.shape[:position], 1, *input.shape[position:]), count + (position < count))
 
 
-def squeeze(input: H, dim: int | Sequence[int] | None = None) -> H:
+def squeeze[H: Hybrid](input: H, dim: int | Sequence[int] | None = None) -> H:
     """Drop the dims of size 1, or those of them in `dim`."""
     shape = input.shape
     count = input._structural_dim

@@ -11,7 +11,7 @@ from pyhybrid import checks
 from pyhybrid._functions import elementwise, extrema, fills, statistics
 from pyhybrid._functions.elementwise import Rule
 from pyhybrid._functions.reductions import reduced
-from pyhybrid._tensor.base import H, Hybrid, HybridTensor
+from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import Dims, InputError
 
 Result = Hybrid | Tensor
@@ -36,7 +36,7 @@ def _plain_without(dim: Dims, result: Result, empty: int = 0) -> Result:
     return torch.where(present.to_dense(), result.to_dense(), empty)
 
 
-def cast(tensor: H, dtype: torch.dtype | None) -> H:
+def cast[H: Hybrid](tensor: H, dtype: torch.dtype | None) -> H:
     """Convert to `dtype`, if there is one."""
     return tensor if dtype is None else tensor.to(dtype)
 
@@ -137,13 +137,13 @@ def all_true(input: Hybrid, dim: Dims = None, keepdim: bool = False) -> Result:
     return torch.logical_not(any_true(false, dim, keepdim))  # type: ignore[arg-type]
 
 
-def embedding(input: H, weight: Tensor, *arguments: Any, **keywords: Any) -> H:
+def embedding[H: Hybrid](input: H, weight: Tensor, *arguments: Any, **keywords: Any) -> H:
     """See `F.embedding`."""
     table = checks.tensor(weight, "weight")
     return fills.mapped(input, lambda ids: F.embedding(ids, table, *arguments, **keywords))
 
 
-def one_hot(input: H, num_classes: int = -1) -> H:
+def one_hot[H: Hybrid](input: H, num_classes: int = -1) -> H:
     """See `F.one_hot`."""
     if num_classes == -1:
         # The entries and the fill value must agree on the width.
@@ -152,7 +152,7 @@ def one_hot(input: H, num_classes: int = -1) -> H:
     return fills.mapped(input, lambda ids: F.one_hot(ids, num_classes))
 
 
-def dropout(input: H, p: float = 0.5, training: bool = True) -> H:
+def dropout[H: Hybrid](input: H, p: float = 0.5, training: bool = True) -> H:
     """See `F.dropout`."""
     if training and p:
         input._factors("dropout")

@@ -18,7 +18,7 @@ from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.modes import outside_modes
-from pyhybrid._tensor.base import H, Hybrid
+from pyhybrid._tensor.base import Hybrid
 from pyhybrid.checks import InputError
 
 #: Values and their positions. Both are plain, or of the kind of the input.
@@ -61,7 +61,7 @@ def topk(input: Hybrid, k: int, dim: int = -1, largest: bool = True, sorted: boo
     return torch.return_types.topk(pair)
 
 
-def keep_topk(tensor: H, k: int, dim: int, largest: bool) -> H:
+def keep_topk[H: Hybrid](tensor: H, k: int, dim: int, largest: bool) -> H:
     """Drop all but the `k` largest entries of each group along `dim`. The rest stay where they are."""
     dim = checks.dim(dim, tensor.ndim, "dim")
     k = checks.size(k, "k")
@@ -104,7 +104,7 @@ def sorted_groups(tensor: Hybrid, descending: bool) -> tuple[Tensor, Tensor]:
     return tensor._stored().gather(0, sources), structure.tensor[last][sources]
 
 
-def _leading(tensor: H, dim: int, count: int, descending: bool) -> tuple[H, H]:
+def _leading[H: Hybrid](tensor: H, dim: int, count: int, descending: bool) -> tuple[H, H]:
     """Return the first `count` values and indices of each sorted group."""
     moved = groups.moved_last(tensor, dim)
     last = tensor._structural_dim - 1
@@ -134,7 +134,7 @@ def _packed(structure: Pattern | Mask, sizes: torch.Size) -> tuple[Pattern | Mas
     return Pattern(coordinates, (*structure.shape[:-1], count)), rows
 
 
-def _with_candidates(tensor: H, dim: int, k: int) -> H:
+def _with_candidates[H: Hybrid](tensor: H, dim: int, k: int) -> H:
     """Store the fill value in at least `k` absent positions of each group, if it has as many, and drop the rest."""
     moved = groups.moved_last(tensor, dim)
     source = moved._structure

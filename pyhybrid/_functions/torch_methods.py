@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, cast, overload
+from typing import Any, ParamSpec, Protocol, Self, cast, overload
 
 import torch
 from torch import Tensor
@@ -24,13 +24,13 @@ from pyhybrid._functions import (
     windows,
 )
 from pyhybrid._functions.entry_methods import Selectable
-from pyhybrid._tensor.base import H, Hybrid, S
+from pyhybrid._planning.structures import Mask, Pattern
+from pyhybrid._tensor.base import Hybrid
 
 P = ParamSpec("P")
-R = TypeVar("R")
 
 
-def _method(operation: Callable[P, R]) -> Callable[P, R]:
+def _method[**P, R](operation: Callable[P, R]) -> Callable[P, R]:
     """Return an operation as a method with its signature, which also takes NumPy's names for keywords."""
 
     @functools.wraps(operation)
@@ -54,9 +54,9 @@ class _KeepsClass(Protocol):
     """To a type checker, a method that takes any arguments and returns its own class."""
 
     @overload
-    def __get__(self, tensor: None, owner: type[H], /) -> Callable[..., H]: ...
+    def __get__[H: Hybrid](self, tensor: None, owner: type[H], /) -> Callable[..., H]: ...
     @overload
-    def __get__(self, tensor: H, owner: type, /) -> Callable[..., H]: ...
+    def __get__[H: Hybrid](self, tensor: H, owner: type, /) -> Callable[..., H]: ...
 
 
 def _of_same_kind(function: Callable[..., object]) -> _KeepsClass:
@@ -64,7 +64,7 @@ def _of_same_kind(function: Callable[..., object]) -> _KeepsClass:
     return cast(_KeepsClass, _of_any_kind(function))
 
 
-def _unary(function: Callable[..., object]) -> Callable[[H], H]:
+def _unary[H: Hybrid](function: Callable[..., object]) -> Callable[[H], H]:
     """Do the same for a function that keeps the class, and has no other argument."""
     return _of_any_kind(function)
 
@@ -73,7 +73,7 @@ def _listed(arguments: tuple[Any, ...]) -> Sequence[int]:
     return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
 
 
-class WithTorchMethods(Selectable[S]):
+class WithTorchMethods[S: (Pattern, Mask)](Selectable[S]):
     """Gives sparse and masked tensors the methods of `torch.Tensor`."""
 
     def reshape(self, *sizes: Any, shape: Any = None) -> Self:

@@ -10,13 +10,13 @@ from pyhybrid import checks
 from pyhybrid._functions import indexing, matrices, shapes
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime.precision import device_with_float64
-from pyhybrid._tensor.base import CLASSES, H, Hybrid
+from pyhybrid._tensor.base import CLASSES, Hybrid
 from pyhybrid.checks import InputError
 
 Sizes = int | Sequence[int]
 
 
-def unfold(input: H, dimension: int, size: int, step: int) -> H:
+def unfold[H: Hybrid](input: H, dimension: int, size: int, step: int) -> H:
     """Replace a dim by its windows of `size` positions, `step` apart. A new last dim runs through each window."""
     dim = checks.dim(dimension, input.ndim, "dimension")
     length = input.shape[dim]
@@ -38,7 +38,9 @@ def _patches(image: Sequence[int], like: Hybrid, *window: Sizes) -> Hybrid:
     return CLASSES[Pattern](indices, ones, (pixels, *read.shape), fill_value=0 if like._has_fill else None)
 
 
-def image_to_patches(input: H, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> H:
+def image_to_patches[H: Hybrid](
+    input: H, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
+) -> H:
     """See `F.unfold`. The margin that `padding` adds has no entries."""
     if input.ndim not in (3, 4):
         raise InputError(f"unfold takes [channels, height, width] or a batch of them, and got {list(input.shape)}")
@@ -47,7 +49,7 @@ def image_to_patches(input: H, kernel_size: Sizes, dilation: Sizes = 1, padding:
     return shapes.reshape(read, (*input.shape[:-3], input.shape[-3] * patches.shape[1], patches.shape[2]))
 
 
-def patches_to_image(
+def patches_to_image[H: Hybrid](
     input: H, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> H:
     """See `F.fold`. Each pixel is the sum of the entries that land on it."""

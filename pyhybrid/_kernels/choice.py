@@ -152,7 +152,7 @@ def _serves(name: str, device_type: str) -> bool:
         return False
     try:
         _import(backend.package)
-    except (ImportError, OSError):
+    except ImportError, OSError:
         return False
     rows = _loaded(name).rows
     reason = rows.obstacle(device_type) if hasattr(rows, "obstacle") else None

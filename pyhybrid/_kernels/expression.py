@@ -25,61 +25,61 @@ class Node:
     __slots__ = ("__weakref__", "arguments", "axis", "datum", "kind", "operation")
 
     operation: str
-    arguments: tuple["Node", ...]
+    arguments: tuple[Node, ...]
     kind: Kind
     axis: int
     #: A constant's value, the operand of a `read`, the role of a `row`, or the axis of a `sum` or `size`.
     datum: float
 
-    def __add__(self, other: "Value") -> "Node":
+    def __add__(self, other: Value) -> Node:
         return apply("add", self, other)
 
-    def __radd__(self, other: "Value") -> "Node":
+    def __radd__(self, other: Value) -> Node:
         return apply("add", other, self)
 
-    def __sub__(self, other: "Value") -> "Node":
+    def __sub__(self, other: Value) -> Node:
         return apply("subtract", self, other)
 
-    def __rsub__(self, other: "Value") -> "Node":
+    def __rsub__(self, other: Value) -> Node:
         return apply("subtract", other, self)
 
-    def __mul__(self, other: "Value") -> "Node":
+    def __mul__(self, other: Value) -> Node:
         return apply("multiply", self, other)
 
-    def __rmul__(self, other: "Value") -> "Node":
+    def __rmul__(self, other: Value) -> Node:
         return apply("multiply", other, self)
 
-    def __truediv__(self, other: "Value") -> "Node":
+    def __truediv__(self, other: Value) -> Node:
         return real("divide", self, other)
 
-    def __rtruediv__(self, other: "Value") -> "Node":
+    def __rtruediv__(self, other: Value) -> Node:
         return real("divide", other, self)
 
-    def __neg__(self) -> "Node":
+    def __neg__(self) -> Node:
         return apply("negate", self)
 
-    def __abs__(self) -> "Node":
+    def __abs__(self) -> Node:
         return apply("absolute", self)
 
-    def __lt__(self, other: "Value") -> "Node":
+    def __lt__(self, other: Value) -> Node:
         return _compared("less", self, other)
 
-    def __le__(self, other: "Value") -> "Node":
+    def __le__(self, other: Value) -> Node:
         return _compared("at_most", self, other)
 
-    def __gt__(self, other: "Value") -> "Node":
+    def __gt__(self, other: Value) -> Node:
         return _compared("less", other, self)
 
-    def __ge__(self, other: "Value") -> "Node":
+    def __ge__(self, other: Value) -> Node:
         return _compared("at_most", other, self)
 
-    def __and__(self, other: "Node") -> "Node":
+    def __and__(self, other: Node) -> Node:
         return _node("and", Kind.FLAG, cast(self, Kind.FLAG), cast(other, Kind.FLAG))
 
-    def __or__(self, other: "Node") -> "Node":
+    def __or__(self, other: Node) -> Node:
         return _node("or", Kind.FLAG, cast(self, Kind.FLAG), cast(other, Kind.FLAG))
 
-    def __invert__(self) -> "Node":
+    def __invert__(self) -> Node:
         return self.arguments[0] if self.operation == "not" else _node("not", Kind.FLAG, cast(self, Kind.FLAG))
 
     def __repr__(self) -> str:

@@ -6,14 +6,12 @@ Leaves, `sum` and `cast` depend on where a kernel keeps its values, so each back
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyhybrid._kernels.expression import Node, Value, equal, is_nan, ordered, real, rewritten, where
-
-V = TypeVar("V")
 
 
 class Operation(NamedTuple):
@@ -140,7 +138,7 @@ def spelled_out(roots: Iterable[Node], form: Literal["torch", "llvm", "triton"])
     return rewritten(roots, composed)
 
 
-class Scope(Generic[V]):
+class Scope[V]:
     """Computes each node once, for some part of a kernel's terms, heads and channels. Back ends subclass it."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from pyhybrid._kernels import expression
 from pyhybrid._kernels.expression import NARROW, Kind, Node
 
-T = TypeVar("T")
 Shape = tuple[int, ...]
 
 #: The role of a product's result. Its operands have the roles from 1 on.
@@ -51,7 +50,7 @@ class Coefficients(NamedTuple):
         """Return the distinct sizes of the values, but 1. A kernel takes them as arguments."""
         return list(dict.fromkeys(abs(value) for value in self.values if abs(value) != 1))
 
-    def outline(self) -> tuple["Entry", ...]:
+    def outline(self) -> tuple[Entry, ...]:
         """Return what a kernel is compiled for, so that tables that differ only in their magnitudes share one."""
         numbers = {magnitude: number for number, magnitude in enumerate(self.magnitudes())}
         entries = zip(self.components, self.values, strict=True)
@@ -165,18 +164,18 @@ class Task:
         """Return the dtype in which a result is reduced."""
         return self.dtype_of(self.roots[result].kind) if self.roots else self.dtype
 
-    def reading(self, *legs: Leg) -> tuple["Task", list[Node]]:
+    def reading(self, *legs: Leg) -> tuple[Task, list[Node]]:
         """Return the task with further operands, and the nodes that read them."""
         nodes = [read(len(self.operands) + number, leg) for number, leg in enumerate(legs)]
         return dataclasses.replace(self, operands=self.operands + legs), nodes
 
-    def writing(self, reduction: str, *results: tuple[Node, Leg]) -> "Task":
+    def writing(self, reduction: str, *results: tuple[Node, Leg]) -> Task:
         """Return a task with the same operands, and other expressions."""
         roots = tuple(expression.cast(root, max(root.kind, Kind.INTEGER)) for root, _ in results)
         return dataclasses.replace(self, reduction=reduction, message=roots, results=tuple(leg for _, leg in results))
 
 
-def per_task(function: Callable[..., T]) -> Callable[..., T]:
+def per_task[T](function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of a task and hashable arguments on that task."""
 
     @functools.wraps(function)

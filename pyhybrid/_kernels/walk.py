@@ -4,15 +4,13 @@ import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyhybrid._kernels.task import Shape
 from pyhybrid._runtime.cache import once
-
-T = TypeVar("T")
 
 
 class Axis(NamedTuple):
@@ -123,7 +121,7 @@ class Walk:
         # What a back end derives may hold addresses.
         return Walk, tuple(getattr(self, field.name) for field in fields(self) if field.init)
 
-    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+    def remember[T](self, key: Hashable, build: Callable[[], T]) -> T:
         """Return what a back end derives from the walk, building it on first need."""
         return once(self._derived, key, build)
 

@@ -40,7 +40,7 @@ class Compact:
         self._derived: dict[Hashable, Any] = {} if narrow is None else {torch.int32: narrow}
 
     @classmethod
-    def of(cls, narrow: Tensor, size: int, is_grouped: bool) -> "Compact":
+    def of(cls, narrow: Tensor, size: int, is_grouped: bool) -> Compact:
         """Wrap all coordinates. Their first dim, of `size`, is compressed if it is sorted and not mostly empty."""
         if is_grouped and keys.is_compact(size, narrow.shape[1]):
             return cls(narrow[1:], kernels_for(narrow.device).keys.compress(narrow[0], size), narrow)

@@ -33,7 +33,7 @@ class Table(NamedTuple):
     #: Whether the entries are known to be sorted and distinct.
     is_canonical: bool = False
 
-    def shared(self, other: "Table") -> str:
+    def shared(self, other: Table) -> str:
         """Return the labels that `other` has too, in this table's order."""
         return "".join(label for label in self.columns if label in other.columns)
 

@@ -16,14 +16,12 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.sharedctypes import RawArray
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from pyhybrid._planning.plan import Plan
 from pyhybrid._planning.structures import Full, Structure
-
-T = TypeVar("T")
 
 #: One that was not among so many needs is forgotten, when another is added.
 _MEMORY = 512
@@ -40,7 +38,7 @@ class Request:
     function: Callable[..., Any] | None
     arguments: tuple[Any, ...]
     #: What the caller had checked of its structures. Those of another batch must be as alike.
-    outline: "_Outline | None" = None
+    outline: _Outline | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class _Outline:
     ties: tuple[int, ...]
 
     @staticmethod
-    def of(arguments: Sequence[object]) -> "_Outline":
+    def of(arguments: Sequence[object]) -> _Outline:
         sizes = _sizes_in(arguments)
         kinds = [(type(part), len(part.shape)) for part in arguments if isinstance(part, Structure)]
         return _Outline(tuple(kinds), tuple(map(sizes.index, sizes)))
@@ -74,7 +72,7 @@ class _Sizes:
     is_structure: bool
 
     @staticmethod
-    def of(shaped: Full | torch.Size, arguments: Sequence[object]) -> "_Sizes":
+    def of(shaped: Full | torch.Size, arguments: Sequence[object]) -> _Sizes:
         known, runs = _sizes_in(arguments), dict[int, range]()
         for length in range(1, len(known)):
             for start in range(len(known) - length + 1):
@@ -94,12 +92,12 @@ class Origin(NamedTuple):
     journal: bytes
     request: Request
 
-    def then(self, function: Callable[..., Any], *constants: object) -> "Origin":
+    def then(self, function: Callable[..., Any], *constants: object) -> Origin:
         """Return the origin of `function(this, *constants)`."""
         return Origin(self.journal, Request(function, (self.request, *constants)))
 
 
-_JOURNALS: "weakref.WeakValueDictionary[bytes, Journal]" = weakref.WeakValueDictionary()
+_JOURNALS: weakref.WeakValueDictionary[bytes, Journal] = weakref.WeakValueDictionary()
 
 
 class Journal:
@@ -174,7 +172,7 @@ def _parts(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def note(value: T, function: Callable[..., Any], *arguments: object) -> T:
+def note[T](value: T, function: Callable[..., Any], *arguments: object) -> T:
     """Note that a device needed `function(*arguments)`, if that follows from a batch alone. Return its `value`."""
     sources = [part for part in arguments if isinstance(part, Structure | Plan)]
     if any(source.origin is None for source in sources) or sources[0].device == _CPU:

@@ -162,7 +162,7 @@ def _pattern_of(target: Adjacency, labels: _Labels, sizes: Sizes) -> Pattern:
     flat = Pattern.around(target.keys[None], (math.prod(shapes[0]), math.prod(shapes[1])), target.pointers)
     if len(shapes[0]) == len(shapes[1]) == 1:
         return flat
-    return Pattern.around(torch.cat(list(map(keys.decode, flat.narrow, shapes))), shapes[0] + shapes[1])
+    return Pattern.around(torch.cat(list(map(keys.decode, flat.narrow, shapes, strict=True))), shapes[0] + shapes[1])
 
 
 class _Side:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from pyhybrid._planning import keys
 from pyhybrid._runtime import memory
 from pyhybrid._runtime.cache import Cache, once
 
-T = TypeVar("T")
 #: Fewer terms are sorted in less time than a stream takes to set up in a few calls.
 FEWEST_TO_STREAM = 1 << 16
 _FUSE = "use a product that is fused, which lists none"
@@ -49,7 +48,7 @@ class Rows(NamedTuple):
     longest: int | None
 
     @classmethod
-    def of(cls, pointers: Tensor) -> "Rows":
+    def of(cls, pointers: Tensor) -> Rows:
         """Describe at least one row."""
         return cls(pointers, int(pointers.diff().max()))
 
@@ -78,7 +77,7 @@ class Plan:
         self.origin: Any = None
         self._derived = Derived()
 
-    def remember(self, key: str | tuple[Hashable, ...], build: Callable[[], T]) -> T:
+    def remember[T](self, key: str | tuple[Hashable, ...], build: Callable[[], T]) -> T:
         """Return what the layers above derive from the plan, building it on first need."""
         return once(self._derived, key, build)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,8 +15,6 @@ from pyhybrid._planning.planner import roles_of
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime.cache import memoized, once
 
-T = TypeVar("T")
-
 
 class Spelling(NamedTuple):
     """A product's standard equation."""
@@ -25,7 +23,7 @@ class Spelling(NamedTuple):
     #: For each of its roles, that in the given equation. None if they are the same.
     order: tuple[int, ...] | None
 
-    def arranged(self, things: Sequence[T]) -> Sequence[T]:
+    def arranged[T](self, things: Sequence[T]) -> Sequence[T]:
         """Put what belongs to the given roles in the standard order."""
         return things if self.order is None else [things[role] for role in self.order]
 
@@ -72,7 +70,7 @@ class _Reordered(Plan):
         self._derived = plan.remember(("reordered", order), Derived)
         self.origin = plan.origin and plan.origin.then(_Reordered, order)
 
-    def _picked(self, things: Sequence[T]) -> tuple[T, ...]:
+    def _picked[T](self, things: Sequence[T]) -> tuple[T, ...]:
         return tuple([things[role] for role in self._roles])
 
     def _theirs(self, role: int) -> int:

@@ -42,7 +42,7 @@ class Structure(Traveller):
     tensor: Tensor = _ExpandedOnRead()  # type: ignore[assignment]
     #: The form in which a large pattern was made, if it is that.
     compact: Compact | None = None
-    _kept: "Structure | None" = None
+    _kept: Structure | None = None
 
     def __init__(self, entries: Tensor | Compact, shape: Shape) -> None:
         if isinstance(entries, Compact):
@@ -136,7 +136,7 @@ class Structure(Traveller):
         copies = self.cache.get("copies", weakref.WeakValueDictionary[object, Structure])
         return copies.get(place) or copies.setdefault(place, outside_modes(build))
 
-    def _like(self, tensor: Tensor) -> "Structure":
+    def _like(self, tensor: Tensor) -> Structure:
         return type(self)(tensor, self.shape)
 
     def copy_for_graph(self) -> Tensor:
@@ -166,7 +166,7 @@ class Structure(Traveller):
 
 
 #: The structure that each private tensor belongs to, by the tensor's id. Check that it has that very tensor.
-_OWNERS: "weakref.WeakValueDictionary[int, Structure]" = weakref.WeakValueDictionary()
+_OWNERS: weakref.WeakValueDictionary[int, Structure] = weakref.WeakValueDictionary()
 #: The structure behind each copy that a compiled graph owns.
 _LENT = WeakIdKeyDictionary()
 #: A weak reference to the structure behind each copy that a user got.
@@ -196,11 +196,11 @@ class Pattern(Structure):
         super().__init__(entries, shape)
         self.canonical = canonical
 
-    def _like(self, tensor: Tensor) -> "Pattern":
+    def _like(self, tensor: Tensor) -> Pattern:
         return Pattern(tensor, self.shape, self.canonical)
 
     @classmethod
-    def around(cls, stored: Tensor, shape: Shape, pointers: Tensor | None = None) -> "Pattern":
+    def around(cls, stored: Tensor, shape: Shape, pointers: Tensor | None = None) -> Pattern:
         """Wrap canonical coordinates that nobody can write to, given in any index dtype as `Compact` takes them."""
         is_compact = bool(shape) and compact.suits(stored.shape[1], stored.device) and compact.fits(shape)
         if pointers is None:
@@ -251,7 +251,7 @@ class Pattern(Structure):
         return (self._held.shape[1],)
 
     @classmethod
-    def of(cls, indices: Tensor, shape: Shape | None, argument: str, likely: Sequence["Pattern"] = ()) -> "Pattern":
+    def of(cls, indices: Tensor, shape: Shape | None, argument: str, likely: Sequence[Pattern] = ()) -> Pattern:
         """Return the pattern of a user's indices: the same object, while they are unchanged.
 
         One dim may be given as a vector. A `likely` pattern that has them spares their copy, and brings its plans.
@@ -277,7 +277,7 @@ class Pattern(Structure):
         return indices.is_cpu and indices.shape[1:] == self.rows and compact.holds_the_same(indices, self.narrow)
 
     @classmethod
-    def checked(cls, tensor: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+    def checked(cls, tensor: Tensor, shape: Shape | None, argument: str) -> Pattern:
         """Validate indices, which are not copied. Without a shape, the smallest that holds them is taken."""
         if deferring():
             # The operators validate them when the graph runs, and find the sizes given as -1.
@@ -286,7 +286,7 @@ class Pattern(Structure):
         return outside_modes(cls._surveyed, unwrapped(tensor), None if shape and shape[0] < 0 else shape, argument)
 
     @classmethod
-    def _surveyed(cls, indices: Tensor, shape: Shape | None, argument: str) -> "Pattern":
+    def _surveyed(cls, indices: Tensor, shape: Shape | None, argument: str) -> Pattern:
         coordinates = (indices[None] if indices.ndim == 1 else indices).contiguous()
         is_narrow = coordinates.dtype is torch.int32 and compact.suits(coordinates.shape[1], coordinates.device)
         if not (is_narrow and len(coordinates) and compact.fits(shape or ())):
@@ -318,7 +318,7 @@ class Mask(Structure):
         return self.shape
 
     @classmethod
-    def of(cls, mask: Any, argument: str) -> "Mask":
+    def of(cls, mask: Any, argument: str) -> Mask:
         """Return the structure of a user's mask: the same object, while it is unchanged."""
         mask = checks.tensor(mask, argument)
         if mask.dtype is not torch.bool:
@@ -334,7 +334,7 @@ class Mask(Structure):
         return cache.from_tensor(mask, (cls, shape), lambda copy: cls.checked(copy, shape, argument))
 
     @classmethod
-    def checked(cls, tensor: Tensor, shape: Shape, argument: str) -> "Mask":
+    def checked(cls, tensor: Tensor, shape: Shape, argument: str) -> Mask:
         """Validate a mask."""
         if tensor.dtype is not torch.bool or tensor.shape != shape:
             raise InputError(f"a mask of shape {list(shape)} was expected, not {tensor.dtype} {list(tensor.shape)}")
@@ -342,7 +342,7 @@ class Mask(Structure):
         return cls.around(tensor.view(torch.uint8).bool())
 
     @classmethod
-    def around(cls, mask: Tensor) -> "Mask":
+    def around(cls, mask: Tensor) -> Mask:
         """Wrap a mask that nobody else holds."""
         return cls(mask.contiguous(), tuple(mask.shape))
 

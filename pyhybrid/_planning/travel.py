@@ -62,7 +62,7 @@ class Traveller:
         """Drop what was derived so far."""
         self._cache = None
 
-    def belongings(self, with_plans: bool = True) -> "Belongings":
+    def belongings(self, with_plans: bool = True) -> Belongings:
         """Return what a copy is to `receive`."""
         if self._cache is None or not with_plans:
             return Belongings(self.lineage, self.origin, ())
@@ -77,14 +77,14 @@ class Traveller:
         fresh = [packer.parcel(self.device)] if packer.texts else []
         return Belongings(self.lineage, self.origin, (*self._cache.parcels, *fresh))
 
-    def receive(self, belongings: "Belongings") -> None:
+    def receive(self, belongings: Belongings) -> None:
         """Become a copy of the structure that had these, which has the same entries."""
         self._lineage = belongings.lineage
         self.origin = belongings.origin
         if belongings.parcels:
             self.cache.parcels = belongings.parcels
 
-    def unpacked(self, key: Hashable, partners: Sequence["Traveller"], build: Callable[[], Any]) -> Any:
+    def unpacked(self, key: Hashable, partners: Sequence[Traveller], build: Callable[[], Any]) -> Any:
         """Return the cached value that came along for `key` and these partners, or else `build()`."""
         parcels = self.cache.parcels
         if parcels and all(partner.device == self.device for partner in partners):
@@ -122,7 +122,7 @@ class Belongings(NamedTuple):
     origin: Any
     parcels: tuple[Parcel, ...]
 
-    def moved(self, of_buffer: Callable[[Tensor], Tensor], of_structure: Callable[[Any], Any]) -> "Belongings":
+    def moved(self, of_buffer: Callable[[Tensor], Tensor], of_structure: Callable[[Any], Any]) -> Belongings:
         """Return them in another place."""
         parcels = [
             Parcel(texts, of_buffer(buffer), tuple(map(of_structure, structures)))

@@ -10,7 +10,7 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,9 +18,6 @@ from torch import Tensor
 from pyhybrid._runtime import private
 from pyhybrid._runtime.footprint import Footprint
 from pyhybrid._runtime.modes import capturing, outside_modes, tracing, untraced, unwrapped
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 #: The bytes that the caches may keep, whatever the size of the inputs.
 BUDGET = 64 << 20
@@ -30,7 +27,7 @@ _PLANS_OF_A_MODEL = 16
 _TENSORS_OF_A_MODEL = 16
 
 
-def once(known: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
+def once[T](known: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
     """Return `known[key]`, building it on first need. If a cached value holds `known`, it is charged for the growth."""
     if key in known:
         return known[key]
@@ -39,7 +36,7 @@ def once(known: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T
     return value
 
 
-def memoized(function: F) -> F:
+def memoized[F: Callable[..., Any]](function: F) -> F:
     """Cache a pure function of hashable arguments. A tracer sees the function itself."""
     cached = functools.lru_cache(maxsize=4096)(function)
 
@@ -92,14 +89,14 @@ class Cache:
         self.parcels: tuple[Any, ...] = ()
         _LEDGER.caches[id(self)] = self
 
-    def get(self, key: Hashable, build: Callable[[], T], *partners: object) -> T:
+    def get[T](self, key: Hashable, build: Callable[[], T], *partners: object) -> T:
         """Return the value for `key` and these very partners, building it on first need."""
         if torch.compiler.is_dynamo_compiling():
             return untraced(self.get, key, build, *partners)
         entry = self.find(key, partners)
         return self.add(key, partners, outside_modes(build)) if entry is None else entry.value
 
-    def add(self, key: Hashable, partners: Sequence[object], value: T) -> T:
+    def add[T](self, key: Hashable, partners: Sequence[object], value: T) -> T:
         """Store a value that was missing. If another thread was faster, both go on with its value."""
         return (self.find(key, partners) or self.store(key, partners, value)).value
 
@@ -251,7 +248,7 @@ def clear_caches() -> None:
     _LEDGER.dismissed.clear()
 
 
-class _Snapshot(NamedTuple, Generic[T]):
+class _Snapshot[T](NamedTuple):
     """A user's tensor as it was, and what was built from it."""
 
     copy: Tensor
@@ -287,7 +284,7 @@ def _equal(source: Tensor, copy: Tensor) -> bool:
     return torch.equal(source, copy)
 
 
-def from_tensor(
+def from_tensor[T](
     source: Tensor,
     key: object,
     build: Callable[[Tensor], T],

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from pyhybrid._runtime import private
 from pyhybrid.checks import InputError
-
-T = TypeVar("T")
 
 _in_operator: ContextVar[bool] = ContextVar("pyhybrid_in_operator", default=False)
 
@@ -37,7 +35,7 @@ def deferring() -> bool:
     return tracing() and not under_transform()
 
 
-def untraced(function: Callable[..., T], *arguments: Any) -> T:
+def untraced[T](function: Callable[..., T], *arguments: Any) -> T:
     """Call a function that needs real tensors, out of sight of any tracer."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(untraced)(function, *arguments)
@@ -82,7 +80,7 @@ def has_derivative(values: torch.Tensor) -> bool:
     return private.forward_mode_active() and forward_ad.unpack_dual(values).tangent is not None
 
 
-def outside_modes(build: Callable[..., T], *arguments: Any) -> T:
+def outside_modes[T](build: Callable[..., T], *arguments: Any) -> T:
     """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
     if not (tracing() or torch.is_inference_mode_enabled() or private.transforms_active()):
         return build(*arguments)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
-
-F = TypeVar("F", bound=Callable[..., object])
 
 #: The shared library that links to torch's OpenMP runtime.
 EXTENSION_FILE = torch._C.__file__
@@ -130,7 +128,7 @@ def break_graph(message: str) -> None:
     torch._dynamo.graph_break(message)
 
 
-def constant_when_traced(function: F) -> F:
+def constant_when_traced[F: Callable[..., object]](function: F) -> F:
     """Do what `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -21,9 +21,6 @@ from pyhybrid._tensor.metadata import Described, Member, Members
 from pyhybrid._tensor.unsorted import Unsorted
 from pyhybrid.checks import Dims, InputError
 
-S = TypeVar("S", Pattern, Mask)
-H = TypeVar("H", bound="HybridTensor[Any]")
-
 #: The library's own class for each kind of structure.
 CLASSES: dict[type, Any] = {}
 
@@ -31,7 +28,7 @@ CLASSES: dict[type, Any] = {}
 class _SortedOnRead:
     """Stands in for `_values` in a tensor that has `_unsorted` instead. Any other tensor's own attribute hides it."""
 
-    def __get__(self, tensor: "HybridTensor[Pattern] | None", owner: type) -> "Tensor | _SortedOnRead":
+    def __get__(self, tensor: HybridTensor[Pattern] | None, owner: type) -> Tensor | _SortedOnRead:
         if tensor is None:
             return self
         if tensor._unsorted is None:
@@ -39,7 +36,7 @@ class _SortedOnRead:
         return tensor._unsorted.sorted_values(tensor._structure)
 
 
-class HybridTensor(Described, Generic[S]):
+class HybridTensor[S: (Pattern, Mask)](Described):
     """A tensor whose leading dims have only some entries, followed by dense dims."""
 
     _structure: S
@@ -397,7 +394,7 @@ class HybridTensor(Described, Generic[S]):
         self._factors("diagonalapply")
         return self._unfilled().tuplewiseapply(lambda values: func(values, self._diagonal_flags().long()))
 
-    def unpooling(self, dims: int | Iterable[int], tarX: H) -> H:
+    def unpooling[H: Hybrid](self, dims: int | Iterable[int], tarX: H) -> H:
         """Repeat this tensor along new axes, onto the entries of `tarX`. Where it has no entry, the result is 0.
 
         `dims` are the structural dims of `tarX` that this tensor lacks.
@@ -471,7 +468,7 @@ def as_plain(tensor: Hybrid | Tensor) -> Tensor:
     return tensor if isinstance(tensor, Tensor) else tensor.to_dense()
 
 
-def leading(tensors: Sequence[H]) -> H:
+def leading[H: "HybridTensor[Any]"](tensors: Sequence[H]) -> H:
     """Return the operand that a result takes after: the first of the most derived class, with everyone's `attrs`."""
     first = tensors[0]
     described = False

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from pyhybrid._engine import lookup
+from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._tensor import containers
-from pyhybrid._tensor.base import HybridTensor, S
+from pyhybrid._tensor.base import HybridTensor
 from pyhybrid.checks import InputError
 
 
@@ -19,7 +20,7 @@ def _refuse_mark(tensor: object, mark: bool) -> None:
     )
 
 
-class ModuleMember(HybridTensor[S]):
+class ModuleMember[S: (Pattern, Mask)](HybridTensor[S]):
     """Lets sparse and masked tensors pass through torch's modules, and be their buffers."""
 
     #: torch's Transformer layers ask this of their input.

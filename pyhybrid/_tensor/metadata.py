@@ -12,9 +12,6 @@ from pyhybrid import checks
 from pyhybrid._engine.broadcast import trimmed
 from pyhybrid.checks import InputError
 
-# It cannot list an object's attributes. Those of the library's own classes are known; a subclass breaks the graph.
-_OLD_DYNAMO = torch.__version__ < "2.13"
-
 
 class Member(NamedTuple):
     """One tensor's class, instance attributes and `attrs`."""
@@ -30,7 +27,7 @@ class Members(NamedTuple):
     ids: Tensor
     table: tuple[Member, ...]
 
-    def relabelled(self, labels: str, out: str) -> "Members | None":
+    def relabelled(self, labels: str, out: str) -> Members | None:
         """Follow the leading dims `labels` to their places in `out`. Members that get mixed are forgotten."""
         varying = [dim for dim, size in enumerate(self.ids.shape) if size != 1]
         if not all(dim < len(labels) and labels[dim] in out and labels.count(labels[dim]) == 1 for dim in varying):
@@ -44,7 +41,7 @@ class Members(NamedTuple):
         return {"ids": self.ids.tolist(), "table": [list(member) for member in self.table]}
 
     @staticmethod
-    def restored(state: Any, shape: Sequence[int], kind: type) -> "Members":
+    def restored(state: Any, shape: Sequence[int], kind: type) -> Members:
         """Validate what `saved` returned, for a tensor of `shape` whose members are of class `kind`."""
         ids = torch.tensor(state["ids"], dtype=torch.int64, device="cpu")
         table = tuple(Member(cls, dict(attributes), dict(attrs)) for cls, attributes, attrs in state["table"])
@@ -57,7 +54,7 @@ class Members(NamedTuple):
 def _same(first: Any, second: Any) -> bool:
     try:
         return first is second or (type(first) is type(second) and (first == second) is True)
-    except (RuntimeError, ValueError):  # containers of arrays
+    except RuntimeError, ValueError:  # containers of arrays
         return False
 
 
@@ -114,7 +111,7 @@ class Described:
     def attrs(self, attrs: Mapping[Any, Any]) -> None:
         self._attrs = dict(checks.instance(attrs, Mapping, "attrs"))  # type: ignore[type-abstract]
 
-    def _following(self, source: "Described", labels: str, out: str) -> Self:
+    def _following(self, source: Described, labels: str, out: str) -> Self:
         """Let this new tensor, labelled `out`, remember the members of `source`, labelled `labels`."""
         if source._members is not None:
             self._members = source._members.relabelled(labels, out)
@@ -142,12 +139,7 @@ class Described:
     def _copy(self) -> Self:
         """Return a shallow copy, with `attrs` of its own."""
         other = object.__new__(type(self))
-        if _OLD_DYNAMO and self._is_traced_plainly():
-            for name in self._FIELDS:
-                if name != "_leaves" and hasattr(self, name):
-                    setattr(other, name, getattr(self, name))
-        else:
-            other.__dict__.update(self.__dict__)
+        other.__dict__.update(self.__dict__)
         for name in self._CACHED:
             other.__dict__.pop(name, None)
         if self._SLOTS:
@@ -156,12 +148,7 @@ class Described:
             other._attrs = dict(self._attrs)
         return other
 
-    def _is_traced_plainly(self) -> bool:
-        return torch.compiler.is_dynamo_compiling() and type(self).__module__ in ("pyhybrid.sparse", "pyhybrid.masked")
-
     def _attributes(self) -> dict[str, Any]:
-        if _OLD_DYNAMO and self._is_traced_plainly():
-            return {}
         slots = {name: getattr(self, name) for name in self._SLOTS if hasattr(self, name)}
         own = {name: value for name, value in self.__dict__.items() if name not in self._FIELDS}
         return {name: value for name, value in own.items() if name not in self._CACHED} | slots

@@ -53,7 +53,7 @@ def _positions(target: Pattern, source: Pattern) -> Tensor:
         for pattern in (source, target)
     ]
     found, positions = joins.pairs(
-        tables[0], tables[1], dict(zip(labels, map(max, target.shape, source.shape), strict=True))
+        tables[0], tables[1], dict(zip(labels, map(max, target.shape, source.shape, strict=True), strict=True))
     )
     return torch.full(source.rows, -1, device=source.device).index_put_((found,), positions.long())
 

@@ -26,7 +26,7 @@ class Subgraphs(NamedTuple):
     node_ids: Tensor
     roots: Tensor
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Subgraphs":
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Subgraphs:
         """Return the same on another device."""
         parts: list[Any] = [part.to(torch.device(device), non_blocking=non_blocking) for part in self]
         return Subgraphs(*parts)

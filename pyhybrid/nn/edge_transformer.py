@@ -8,7 +8,7 @@ from pyhybrid import checks
 from pyhybrid.checks import InputError
 from pyhybrid.contraction import contract
 from pyhybrid.masked import MaskedTensor
-from pyhybrid.nn.layers import Layer, T
+from pyhybrid.nn.layers import Layer
 from pyhybrid.nn.messages import Message, product_of
 from pyhybrid.nn.mlp import MLP, Norm
 from pyhybrid.nn.packing import packed, unpacked
@@ -57,7 +57,7 @@ class EdgeTransformerConv(Layer):
         self.q, self.k, self.u, self.v = (nn.Linear(self.in_channels, self.out_channels) for _ in range(4))
         return 0
 
-    def forward(self, A: SparseTensor | MaskedTensor | None, X: T) -> T:
+    def forward[T: (SparseTensor, MaskedTensor)](self, A: SparseTensor | MaskedTensor | None, X: T) -> T:
         """Return new features on X's entries. A masked product lists no terms, so a masked X stays masked for it."""
         self._check(X)
         entries = packed(X)

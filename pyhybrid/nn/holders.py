@@ -1,6 +1,6 @@
 """Modules that hold a sparse or masked tensor as plain buffers and parameters."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,8 @@ from pyhybrid.checks import InputError
 from pyhybrid.masked import MaskedTensor
 from pyhybrid.sparse import SparseTensor
 
-T = TypeVar("T", bound=SparseTensor | MaskedTensor)
 
-
-class _Holder(nn.Module, Generic[T]):
+class _Holder[T: SparseTensor | MaskedTensor](nn.Module):
     """Keeps the arguments of a tensor's constructor. Its plans are cached on the indices or mask."""
 
     sizes: Tensor
@@ -84,7 +82,7 @@ def _make_room(holder: _Holder[SparseTensor], state: dict[str, Tensor], prefix: 
         values.grad = None
 
 
-class HybridBuffer(_Holder[T]):
+class HybridBuffer[T: SparseTensor | MaskedTensor](_Holder[T]):
     """Holds a copy of a sparse or masked tensor as part of a module's state. Call it to get the tensor.
 
     It follows `.to()`, `state_dict`, `deepcopy` and `DistributedDataParallel`, which see only plain tensors.
@@ -102,7 +100,7 @@ class HybridBuffer(_Holder[T]):
         super().__init__(tensor, learnable=False, persistent=persistent)
 
 
-class HybridParameter(_Holder[T]):
+class HybridParameter[T: SparseTensor | MaskedTensor](_Holder[T]):
     """Like `HybridBuffer`, with the values as a parameter. The entries and any fill value are not learnt.
 
     The parameter is `values` for a sparse tensor, and `data` for a masked one. Missing values start as ones.

@@ -7,7 +7,7 @@ A new layer subclasses `Layer`, makes its modules in `_build`, and computes on s
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,6 @@ from pyhybrid.nn.mlp import MLP, Norm, first_map
 from pyhybrid.nn.packing import packed, unpacked
 from pyhybrid.nn.submodules import is_plain, reset_children
 from pyhybrid.sparse import SparseTensor
-
-T = TypeVar("T", SparseTensor, MaskedTensor)
 
 
 class Layer(nn.Module):
@@ -93,7 +91,7 @@ class Layer(nn.Module):
         """Return one row for each entry of X."""
         raise NotImplementedError
 
-    def forward(self, A: SparseTensor | MaskedTensor, X: T) -> T:
+    def forward[T: (SparseTensor, MaskedTensor)](self, A: SparseTensor | MaskedTensor, X: T) -> T:
         """Return new features on X's entries. `A` is `[*batch, n, n]` and `X` is `[*batch, n, n, in_channels]`."""
         self._check(X)
         shape, nodes = checks.instance(A, HybridTensor, "A")._structure.shape, X._structure.shape[-1]
@@ -282,7 +280,7 @@ class PPGNConv(Layer):
         self.f, self.g = mlp(self.in_channels, self.out_channels), mlp(self.in_channels, self.out_channels)
         return 0
 
-    def forward(self, A: SparseTensor | MaskedTensor | None, X: T) -> T:
+    def forward[T: (SparseTensor, MaskedTensor)](self, A: SparseTensor | MaskedTensor | None, X: T) -> T:
         """Return new features on X's entries. A masked product lists no terms, so a masked X stays masked for it."""
         self._check(X)
         entries = packed(X)

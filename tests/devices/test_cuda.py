@@ -36,7 +36,7 @@ def test_a_warm_call_never_waits_and_can_be_captured(device, kind, aggr):
     with torch.no_grad():
         values.add_(1)
     graph.replay()
-    assert all(map(torch.equal, captured, step()))
+    assert all(map(torch.equal, captured, step(), strict=True))
 
 
 def test_offsets_past_int32(device):

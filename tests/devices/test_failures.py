@@ -81,7 +81,7 @@ def test_a_padded_product_is_a_matrix_product_that_never_waits(
 
     def product(data, masks):
         leaf = data.detach().requires_grad_()
-        left, right = map(MaskedTensor, leaf, masks)
+        left, right = map(MaskedTensor, leaf, masks, strict=True)
         out = contract("ik,kj->ij", left, right, onto=right).data
         return out.detach(), *torch.autograd.grad(out, leaf, torch.ones_like(out))
 

@@ -86,7 +86,7 @@ def _size(tensor: Hybrid) -> int:
 
 
 def _weighted(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Return a loss of torch's without its reduction. Not every version of torch has, or passes on, its `weight`."""
+    """Return a loss of torch's without its reduction. torch does not pass every loss's `weight` on."""
 
     def losses(input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         unweighted = function(input, target, reduction="none")

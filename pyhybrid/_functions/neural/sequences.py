@@ -21,7 +21,7 @@ class Tokens(NamedTuple):
     present: Hybrid | None
 
     @staticmethod
-    def of(given: object, argument: str) -> "Tokens":
+    def of(given: object, argument: str) -> Tokens:
         """Check a user's tensor."""
         tensor = operand(given, argument)
         if tensor.ndim < 2:

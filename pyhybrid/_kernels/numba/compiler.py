@@ -55,7 +55,7 @@ def compile_loop(loop: Callable[..., None], kinds: tuple[Any, ...]) -> CFunc:
         entry = _renamed(_entry, name, _loop=inner, _unpack=_unpacker(kinds))
         try:
             return _compile_with_cache(entry)
-        except (RuntimeError, OSError, ValueError):  # Numba finds no folder for this module, or cannot write there
+        except RuntimeError, OSError, ValueError:  # Numba finds no folder for this module, or cannot write there
             return numba.cfunc(_SIGNATURE, **_OPTIONS)(entry)
 
 

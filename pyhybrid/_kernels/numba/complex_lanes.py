@@ -22,24 +22,24 @@ class ComplexLanes(Lanes):
         assert self.count is not None
         return self.pick(range(0, self.count, 2)), self.pick(range(1, self.count, 2))
 
-    def _pairs(self, lanes: Lanes) -> "ComplexLanes":
+    def _pairs(self, lanes: Lanes) -> ComplexLanes:
         return ComplexLanes(self.builder, lanes.value)
 
-    def __add__(self, other: Lanes | float) -> "ComplexLanes":
+    def __add__(self, other: Lanes | float) -> ComplexLanes:
         return self._pairs(super().__add__(other))
 
-    def __sub__(self, other: Lanes | float) -> "ComplexLanes":
+    def __sub__(self, other: Lanes | float) -> ComplexLanes:
         return self._pairs(super().__sub__(other))
 
-    def __neg__(self) -> "ComplexLanes":
+    def __neg__(self) -> ComplexLanes:
         return self._pairs(super().__neg__())
 
-    def __mul__(self, other: Lanes | float) -> "ComplexLanes":
+    def __mul__(self, other: Lanes | float) -> ComplexLanes:
         assert isinstance(other, ComplexLanes)
         (a, b), (c, d) = self.parts, other.parts
         return self.of(a * c - b * d, a * d + b * c)
 
-    def __truediv__(self, other: Lanes | float) -> "ComplexLanes":
+    def __truediv__(self, other: Lanes | float) -> ComplexLanes:
         assert isinstance(other, ComplexLanes)
         c, d = other.parts
         # Scaling first keeps the squares from overflowing.
@@ -48,7 +48,7 @@ class ComplexLanes(Lanes):
         norm = (c * c + d * d) * scale
         return self * self.of(c / norm, -d / norm)
 
-    def times_plus(self, factor: Lanes | float, addend: Lanes | float) -> "ComplexLanes":
+    def times_plus(self, factor: Lanes | float, addend: Lanes | float) -> ComplexLanes:
         """Multiply and add."""
         return self * factor + addend
 
@@ -58,7 +58,7 @@ class ComplexLanes(Lanes):
         (a, b), (c, d) = self.parts, other.parts
         return a.equals(c) & b.equals(d)
 
-    def where(self, flags: Lanes, otherwise: Lanes) -> "ComplexLanes":
+    def where(self, flags: Lanes, otherwise: Lanes) -> ComplexLanes:
         """Return these values where the flags are set, and the others elsewhere."""
         assert self.count is not None
         return self._pairs(flags.pick([n // 2 for n in range(self.count)]).select(self, otherwise))

@@ -12,7 +12,7 @@ from pyhybrid._kernels.numba.task_code import REGISTERS, Channels, Heads, Place,
 from pyhybrid._kernels.task import SHARED, Task, neutral
 
 _SLOW = frozenset({"sum", "divide", "sqrt", "exp", "expm1", "log", "sin", "cos", "tanh", "erf"})
-#: How many terms ahead a narrow sweep fetches rows. A wide one takes less time for a term, and looks this many bytes ahead.
+#: How many terms ahead a narrow sweep fetches rows, and how many bytes a wide one, whose terms take less time.
 _TERMS_AHEAD, _BYTES_AHEAD = 4, 4096
 _CACHE_LINE = 64
 #: The running results that a long row of single values takes turns on, so that no addition waits for the last.
@@ -61,7 +61,7 @@ class ExpressionRow(TaskCode):
                 total.merge(other)
             total.write()
 
-    def _narrow_term(self, row: Row, slot: Lanes, place: Place, totals: list["_Total"]) -> None:
+    def _narrow_term(self, row: Row, slot: Lanes, place: Place, totals: list[_Total]) -> None:
         if not self.task.is_scalar:
             self._prefetch_coming(row.coming(slot + _TERMS_AHEAD), place)
         scope = Heads(self, row.term(slot), place)
@@ -171,7 +171,7 @@ class _Total:
         """Take in a term."""
         self.variable.set(combined(self.reduction, self._value(), scope, self.root))
 
-    def merge(self, other: "_Total") -> None:
+    def merge(self, other: _Total) -> None:
         """Take in the terms of another running result."""
         self.variable.set(joined(self.reduction, self._value(), other._value()))
 

@@ -113,7 +113,7 @@ class _Variant(NamedTuple):
     owner: object
 
 
-def pack(words: "array[int]", arguments: Sequence[Tensor | float | None]) -> None:
+def pack(words: array[int], arguments: Sequence[Tensor | float | None]) -> None:
     """Add arguments to the block of a kernel written in `simd`. Those that are None take no word."""
     for argument in arguments:
         if argument is None:
@@ -128,7 +128,7 @@ def pack(words: "array[int]", arguments: Sequence[Tensor | float | None]) -> Non
                 words.append(argument.numel() * (1 + argument.is_complex()))
 
 
-def run(function: Callable[[int], None], block: "array[int]", name: str, most_threads: int | None = None) -> None:
+def run(function: Callable[[int], None], block: array[int], name: str, most_threads: int | None = None) -> None:
     """Run all parts. The block starts with the next part to claim, the number of parts done, and that of all."""
     parts = block[2]
     if parts == 1:

@@ -165,7 +165,7 @@ class RowLoop:
             return self.count * part // self.parts.count
         return balanced(self.code, self.pointers, self.count, part, self.parts.count)
 
-    def _item(self, item: Lanes, cursor: "_Cursor", body: Callable[[Candidates], None]) -> None:
+    def _item(self, item: Lanes, cursor: _Cursor, body: Callable[[Candidates], None]) -> None:
         code, in_pieces = self.code, self.items is Items.PIECES
         row, low = item, code.integer(0)
         if self.listing is not None:

@@ -71,7 +71,7 @@ class _Kernel(NamedTuple):
     #: The roles whose rows it finds.
     roles: tuple[int, ...]
     #: What its body takes before the tensors.
-    sizes: "array[int]"
+    sizes: array[int]
     #: The work that one term takes.
     cost: int
 

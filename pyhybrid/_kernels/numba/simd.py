@@ -33,7 +33,7 @@ class Lanes:
         self.element: ir.Type = value.type if self.count is None else value.type.element
         self.floating = not isinstance(self.element, ir.IntType)
 
-    def like(self, other: "Lanes | float") -> "Lanes":
+    def like(self, other: Lanes | float) -> Lanes:
         """Return a number as lanes of this type."""
         if isinstance(other, Lanes):
             return other
@@ -42,109 +42,109 @@ class Lanes:
         number = float(other) if self.floating else int(other)
         return self._new(self.value.type(number if self.count is None else [number] * self.count))
 
-    def _new(self, value: ir.Value) -> "Lanes":
+    def _new(self, value: ir.Value) -> Lanes:
         return Lanes(self.builder, value)
 
     def _of(self, element: ir.Type) -> ir.Type:
         return element if self.count is None else ir.VectorType(element, self.count)
 
-    def _binary(self, for_floats: str, for_integers: str, other: "Lanes | float") -> "Lanes":
+    def _binary(self, for_floats: str, for_integers: str, other: Lanes | float) -> Lanes:
         emit = getattr(self.builder, for_floats if self.floating else for_integers)
         return self._new(emit(self.value, self.like(other).value))
 
-    def _compared(self, order: str, other: "Lanes | float") -> "Lanes":
+    def _compared(self, order: str, other: Lanes | float) -> Lanes:
         emit = self.builder.fcmp_ordered if self.floating else self.builder.icmp_signed
         return self._new(emit(order, self.value, self.like(other).value))
 
-    def __add__(self, other: "Lanes | float") -> "Lanes":
+    def __add__(self, other: Lanes | float) -> Lanes:
         return self._binary("fadd", "add", other)
 
-    def __sub__(self, other: "Lanes | float") -> "Lanes":
+    def __sub__(self, other: Lanes | float) -> Lanes:
         return self._binary("fsub", "sub", other)
 
-    def __mul__(self, other: "Lanes | float") -> "Lanes":
+    def __mul__(self, other: Lanes | float) -> Lanes:
         return self._binary("fmul", "mul", other)
 
-    def __truediv__(self, other: "Lanes | float") -> "Lanes":
+    def __truediv__(self, other: Lanes | float) -> Lanes:
         return self._binary("fdiv", "", other)
 
-    def __floordiv__(self, other: "Lanes | int") -> "Lanes":
+    def __floordiv__(self, other: Lanes | int) -> Lanes:
         """Divide integers that are not negative."""
         return self._binary("", "udiv", other)
 
-    def __mod__(self, other: "Lanes | int") -> "Lanes":
+    def __mod__(self, other: Lanes | int) -> Lanes:
         return self._binary("", "urem", other)
 
-    def __lshift__(self, other: int) -> "Lanes":
+    def __lshift__(self, other: int) -> Lanes:
         return self._binary("", "shl", other)
 
-    def __rshift__(self, other: int) -> "Lanes":
+    def __rshift__(self, other: int) -> Lanes:
         return self._binary("", "ashr", other)
 
-    def __and__(self, other: "Lanes | int") -> "Lanes":
+    def __and__(self, other: Lanes | int) -> Lanes:
         return self._binary("", "and_", other)
 
-    def __or__(self, other: "Lanes | int") -> "Lanes":
+    def __or__(self, other: Lanes | int) -> Lanes:
         return self._binary("", "or_", other)
 
-    def __invert__(self) -> "Lanes":
+    def __invert__(self) -> Lanes:
         return self._binary("", "xor", -1)
 
-    def __neg__(self) -> "Lanes":
+    def __neg__(self) -> Lanes:
         return self._new(self.builder.fneg(self.value)) if self.floating else self.like(0) - self
 
-    def __abs__(self) -> "Lanes":
+    def __abs__(self) -> Lanes:
         return self.intrinsic("fabs") if self.floating else (self < 0).select(-self, self)
 
-    def __lt__(self, other: "Lanes | float") -> "Lanes":
+    def __lt__(self, other: Lanes | float) -> Lanes:
         return self._compared("<", other)
 
-    def __le__(self, other: "Lanes | float") -> "Lanes":
+    def __le__(self, other: Lanes | float) -> Lanes:
         return self._compared("<=", other)
 
-    def __gt__(self, other: "Lanes | float") -> "Lanes":
+    def __gt__(self, other: Lanes | float) -> Lanes:
         return self._compared(">", other)
 
-    def __ge__(self, other: "Lanes | float") -> "Lanes":
+    def __ge__(self, other: Lanes | float) -> Lanes:
         return self._compared(">=", other)
 
-    def equals(self, other: "Lanes | float") -> "Lanes":
+    def equals(self, other: Lanes | float) -> Lanes:
         """Compare lane by lane."""
         return self._compared("==", other)
 
-    def select(self, then: "Lanes | float", otherwise: "Lanes | float") -> "Lanes":
+    def select(self, then: Lanes | float, otherwise: Lanes | float) -> Lanes:
         """Choose by these flags. At least one choice is lanes."""
         model = then if isinstance(then, Lanes) else otherwise
         assert isinstance(model, Lanes)
         return self._new(self.builder.select(self.value, model.like(then).value, model.like(otherwise).value))
 
-    def at_most(self, limit: "Lanes | float") -> "Lanes":
+    def at_most(self, limit: Lanes | float) -> Lanes:
         """Clamp from above. NaN stays."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: "Lanes | float") -> "Lanes":
+    def at_least(self, limit: Lanes | float) -> Lanes:
         """Clamp from below. NaN stays."""
         return (self < limit).select(limit, self)
 
-    def times_plus(self, factor: "Lanes | float", addend: "Lanes | float") -> "Lanes":
+    def times_plus(self, factor: Lanes | float, addend: Lanes | float) -> Lanes:
         """Multiply and add, in one instruction where the processor has one."""
         return self.intrinsic("fmuladd", factor, addend) if self.floating else self * factor + addend
 
-    def sqrt(self) -> "Lanes":
+    def sqrt(self) -> Lanes:
         """Take the square root."""
         return self.intrinsic("sqrt")
 
-    def floor(self) -> "Lanes":
+    def floor(self) -> Lanes:
         """Round down."""
         return self.intrinsic("floor")
 
-    def intrinsic(self, name: str, *others: "Lanes | float") -> "Lanes":
+    def intrinsic(self, name: str, *others: Lanes | float) -> Lanes:
         """Call one of LLVM's functions of floats."""
         suffix = ("" if self.count is None else f"v{self.count}") + self.element.intrinsic_name
         arguments = [self.value, *[self.like(other).value for other in others]]
         return self._new(call(self.builder, f"llvm.{name}.{suffix}", self.value.type, arguments))
 
-    def to(self, element: ir.Type, signed: bool = True) -> "Lanes":
+    def to(self, element: ir.Type, signed: bool = True) -> Lanes:
         """Convert each lane's value."""
         if element == self.element:
             return self
@@ -159,25 +159,25 @@ class Lanes:
             conversion = "sext" if signed and self.element != BIT else "zext"
         return self._new(getattr(self.builder, conversion)(self.value, self._of(element)))
 
-    def bits_as(self, element: ir.Type) -> "Lanes":
+    def bits_as(self, element: ir.Type) -> Lanes:
         """See each lane's bits as another type of that size."""
         return self._new(self.builder.bitcast(self.value, self._of(element)))
 
-    def any(self) -> "Lanes":
+    def any(self) -> Lanes:
         """Return a scalar flag that says whether any of these flags is set."""
         return ~self._new(self.builder.bitcast(self.value, ir.IntType(self.count or 1))).equals(0)
 
-    def how_many(self) -> "Lanes":
+    def how_many(self) -> Lanes:
         """Return how many of these flags are set."""
         bits = self._new(self.builder.bitcast(self.value, ir.IntType(self.count or 1))).to(INT64, signed=False)
         return self._new(self.builder.ctpop(bits.value))
 
-    def compressed(self, flags: "Lanes") -> "Lanes":
+    def compressed(self, flags: Lanes) -> Lanes:
         """Move the flagged ones of sixteen int32 to the front. It takes AVX-512."""
         arguments = [self.value, self.value, flags.value]
         return self._new(call(self.builder, "llvm.x86.avx512.mask.compress.v16i32", self.value.type, arguments))
 
-    def pick(self, lanes: Iterable[int], other: "Lanes | None" = None) -> "Lanes":
+    def pick(self, lanes: Iterable[int], other: Lanes | None = None) -> Lanes:
         """Return the chosen lanes of this vector followed by `other`. A scalar counts as one lane."""
         chosen = list(lanes)
         vector = self.value
@@ -186,15 +186,15 @@ class Lanes:
         second = vector if other is None else other.value
         return self._new(self.builder.shuffle_vector(vector, second, ir.VectorType(INT32, len(chosen))(chosen)))
 
-    def lane(self, number: int) -> "Lanes":
+    def lane(self, number: int) -> Lanes:
         """Return one lane as a scalar."""
         return self._new(self.builder.extract_element(self.value, INT32(number)))
 
-    def repeated(self, count: int, lane: int = 0) -> "Lanes":
+    def repeated(self, count: int, lane: int = 0) -> Lanes:
         """Return one lane, `count` times."""
         return self.pick([lane] * count)
 
-    def padded(self, count: int) -> "Lanes":
+    def padded(self, count: int) -> Lanes:
         """Append zeros to a vector, up to `count` lanes."""
         assert self.count is not None
         return self if count == self.count else self.pick([min(n, self.count) for n in range(count)], self.like(0))
@@ -249,7 +249,7 @@ def sums(vectors: list[Lanes]) -> Lanes:
 class Variable:
     """Lanes that a loop can change. LLVM keeps them in registers."""
 
-    def __init__(self, code: "Code", first: Lanes) -> None:
+    def __init__(self, code: Code, first: Lanes) -> None:
         self.builder = code.builder
         self.pointer = code.allocate(first.value.type)
         self.set(first)
@@ -289,7 +289,7 @@ class Code:
         self.checked = checked
         self._words = 0
 
-    def integer(self, value: "Lanes | int") -> Lanes:
+    def integer(self, value: Lanes | int) -> Lanes:
         """Return an int64 scalar."""
         return value if isinstance(value, Lanes) else Lanes(self.builder, INT64(value))
 
@@ -314,12 +314,12 @@ class Code:
         """Take an integer from the block."""
         return Lanes(self.builder, self.builder.load(self.next_word()))
 
-    def next_buffer(self, dtype: torch.dtype) -> "Buffer":
+    def next_buffer(self, dtype: torch.dtype) -> Buffer:
         """Take a tensor's address from the block."""
         pointer = self.builder.inttoptr(self.next_integer().value, element_of(dtype.to_real()).as_pointer())
         return Buffer(self, pointer, dtype.to_real(), self.next_integer() if self.checked else None)
 
-    def scratch(self, dtype: torch.dtype, length: int) -> "Buffer":
+    def scratch(self, dtype: torch.dtype, length: int) -> Buffer:
         """Return a buffer on the stack."""
         return Buffer(self, self.allocate(element_of(dtype), length), dtype, self.integer(length))
 
@@ -333,7 +333,7 @@ class Code:
         self.builder.position_at_end(here)
         return pointer
 
-    def variable(self, first: "Lanes | int") -> Variable:
+    def variable(self, first: Lanes | int) -> Variable:
         """Return a variable."""
         return Variable(self, self.integer(first))
 
@@ -354,13 +354,13 @@ class Code:
         self.builder.position_at_end(end)
 
     @contextlib.contextmanager
-    def while_below(self, variable: Variable, limit: "Variable | Lanes") -> Iterator[Lanes]:
+    def while_below(self, variable: Variable, limit: Variable | Lanes) -> Iterator[Lanes]:
         """Repeat a block while a variable, whose value it gets, is below a limit."""
         with self.repeat_while(lambda: variable.get() < (limit.get() if isinstance(limit, Variable) else limit)):
             yield variable.get()
 
     @contextlib.contextmanager
-    def loop(self, start: "Lanes | int", stop: "Lanes | int", step: int = 1) -> Iterator[Lanes]:
+    def loop(self, start: Lanes | int, stop: Lanes | int, step: int = 1) -> Iterator[Lanes]:
         """Repeat a block over a range."""
         counter = self.variable(start)
         with self.while_below(counter, self.integer(stop)) as position:
@@ -413,7 +413,7 @@ class Buffer(NamedTuple):
             return self._decoded(self.code.builder.load(address, align=self.dtype.itemsize), element)
         return self._decoded(self._masked("load", "p0", address, mask), element)
 
-    def after(self, start: Lanes) -> "Buffer":
+    def after(self, start: Lanes) -> Buffer:
         """Return the buffer from a position on."""
         pointer = self.code.builder.gep(self.pointer, [start.value])
         return self._replace(pointer=pointer, length=self.length and self.length - start)

@@ -34,7 +34,7 @@ class Sink:
         yield
 
     @contextlib.contextmanager
-    def row(self, loop: "PathLoop", start: Lanes, stop: Lanes) -> Iterator[None]:
+    def row(self, loop: PathLoop, start: Lanes, stop: Lanes) -> Iterator[None]:
         """Surround a row, which has these positions in the target."""
         yield
 
@@ -77,7 +77,7 @@ class IntoTarget(Sink):
         self.needs_entries = body.task.reads_own_rows
 
     @contextlib.contextmanager
-    def row(self, loop: "PathLoop", start: Lanes, stop: Lanes) -> Iterator[None]:
+    def row(self, loop: PathLoop, start: Lanes, stop: Lanes) -> Iterator[None]:
         """Clear the slots that the target has, and afterwards write them out."""
         body, self.base = self.body, loop.scratch
         with body.code.loop(start, stop) as position:
@@ -134,7 +134,7 @@ class IntoList(Sink):
         self.counts.store(part, self.count.get())
 
     @contextlib.contextmanager
-    def row(self, loop: "PathLoop", start: Lanes, stop: Lanes) -> Iterator[None]:
+    def row(self, loop: PathLoop, start: Lanes, stop: Lanes) -> Iterator[None]:
         """Skip the row if some part has too many terms."""
         zero = self.code.integer(0)
         with self.code.when(self.overflow.load(zero).equals(0), likely=True):

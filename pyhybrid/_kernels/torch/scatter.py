@@ -42,7 +42,7 @@ def reduce_rows(walk: Walk, task: Task, operands: Operands) -> list[Tensor]:
 def _has_torch_sparse(device_type: str) -> bool:
     try:
         importlib.import_module("torch_sparse")
-    except (ImportError, AttributeError):  # It calls `torch.jit.script`, which torch has only if someone put it back.
+    except ImportError, AttributeError:  # It calls `torch.jit.script`, which torch has only if someone put it back.
         return False
     return device_type == "cpu" or not _lacks_cuda("torch_sparse")
 

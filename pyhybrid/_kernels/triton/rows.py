@@ -45,7 +45,7 @@ class _InPieces(NamedTuple):
     task: Task
     size: int
     launch: Launch
-    merge: "_Schedule"
+    merge: _Schedule
 
 
 class _Schedule(NamedTuple):

@@ -39,7 +39,7 @@ class Extent(NamedTuple):
     is_split: bool
 
     @staticmethod
-    def of(size: int, widest: int) -> "Extent":
+    def of(size: int, widest: int) -> Extent:
         """Describe a size, for tiles that hold at most `widest` of it."""
         width = min(1 << (size - 1).bit_length(), widest)
         return Extent(width, math.gcd(size, 8), size == width, size > width)
@@ -68,7 +68,7 @@ class Tiling(NamedTuple):
         return self.terms // self.tiles
 
     @staticmethod
-    def of(task: Task, usual: int, longest: int) -> "Tiling":
+    def of(task: Task, usual: int, longest: int) -> Tiling:
         """Choose the tiles for rows that have `usual` terms on average, and at most `longest`."""
         whole = _filled_with_rows(task)
         slots = whole.rows
