@@ -63,12 +63,15 @@ def test_masks_intersect_whatever_their_dims(loss):
     check(loss(built(x, rows, "masked"), built(y, cells, "masked")), Dense(loss(x[both], y[both]), None), [x, y])
 
 
+@pytest.mark.parametrize(("loss", "power"), [(F.mse_loss, 2), (F.l1_loss, 1)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_mean_of_a_weighted_distance_is_over_the_weights(kind):
+def test_the_mean_of_a_weighted_distance_is_over_the_weights(kind, loss, power):
     x, y, weight = probabilities((3, 5)), probabilities((3, 5)), probabilities((3, 5))
     present = torch.rand(3, 5) < 0.6
-    expected = ((x - y).square() * weight)[present].sum() / weight[present].sum()
-    check(F.mse_loss(built(x, present, kind), y, weight=weight), Dense(expected, None), [x, y, weight])
+    expected = ((x - y).abs() ** power * weight)[present].sum() / weight[present].sum()
+    check(loss(built(x, present, kind), y, weight=weight), Dense(expected, None), [x, y, weight])
+    with torch.device("cpu"):  # A mode calls the loss a second time.
+        close(loss(built(x, present, kind), y, weight=weight), expected)
 
 
 @pytest.mark.parametrize("name", POINTWISE)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -147,8 +148,18 @@ def shares_lazily(first: Tensor, second: Tensor) -> bool:
 
 def in_search_of_outputs() -> bool:
     """Tell whether `DistributedDataParallel` is looking for the tensors in a module's output."""
-    search = torch.nn.parallel.distributed._find_tensors.__code__
-    return any(frame.f_code is search for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return bool(_running(torch.nn.parallel.distributed._find_tensors))
+
+
+def weight_of_l1_loss() -> Any:
+    """Return the `weight` of the `F.l1_loss` that is running, which torch does not hand to `__torch_function__`."""
+    weights = [frame.f_locals["weight"] for frame in _running(torch.nn.functional.l1_loss)]
+    return weights[-1] if weights else None
+
+
+def _running(function: Any) -> list[FrameType]:
+    """Return the frames of this thread's calls of a function, the outermost last."""
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is function.__code__]
 
 
 #: What `nn.TransformerEncoder` asks of a batch and its padding mask before it takes its path for nested tensors.

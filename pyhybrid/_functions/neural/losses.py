@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from pyhybrid._functions.neural.entries import AnyTensor, has_gaps, on_shared_en
 from pyhybrid._kernels.task import accumulator
 from pyhybrid._planning.equations import letters
 from pyhybrid._planning.structures import Full
+from pyhybrid._runtime import private
 from pyhybrid._tensor.base import Hybrid, HybridTensor
 from pyhybrid.checks import InputError
 
@@ -86,7 +88,7 @@ def _size(tensor: Hybrid) -> int:
 
 
 def _weighted(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Return a loss of torch's without its reduction. torch does not pass every loss's `weight` on."""
+    """Return a loss of torch's without its reduction."""
 
     def losses(input: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         unweighted = function(input, target, reduction="none")
@@ -136,7 +138,14 @@ def _distance(function: Callable[..., Tensor], formula: str) -> Callable[..., An
 
 
 mse_loss = _distance(F.mse_loss, "squared_error")
-l1_loss = _distance(F.l1_loss, "absolute_error")
+_l1_loss = _distance(F.l1_loss, "absolute_error")
+
+
+def l1_loss(*arguments: Any, **options: Any) -> AnyTensor:
+    """See `F.l1_loss`, which passes its weight on only under `torch.compile`."""
+    if not torch.compiler.is_dynamo_compiling() and (weight := private.weight_of_l1_loss()) is not None:
+        options["weight"] = weight
+    return _l1_loss(*arguments, **options)
 
 
 def huber_loss(
