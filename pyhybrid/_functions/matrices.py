@@ -53,7 +53,7 @@ def _equation(left: torch.Size, right: torch.Size, columns: int) -> str:
         # A batch dim of size 1 broadcasts: under a label of its own it is summed over, which changes nothing.
         own = [(side + 1) * count * (batch[back] == 1 != other[back]) + count + back for back in range(-len(batch), 0)]
         labels.append("".join([letters(1, number) for number in own]))
-    i, j = "i" * (len(left) > 1), "j" * (len(right) - columns > 1)
+    i, j = "i" * (len(left) > 1), "j" * (len(right) > 1 and not columns)
     return f"{labels[0]}{i}k,{labels[1]}k{j}->{letters(count)}{i}{j}"
 
 
