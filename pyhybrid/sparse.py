@@ -191,6 +191,8 @@ class SparseTensor(TensorLike[Pattern]):
         pointers = checks.indices(crow_indices, "crow_indices", ("rows + 1",))
         columns = checks.indices(col_indices, "col_indices", ("nnz",))
         checks.same_device(pointers.device, columns.device, "crow_indices and col_indices")
+        if values is not None and (given := checks.tensor(values, "values").shape)[:1] != columns.shape:
+            raise InputError(f"values has shape {list(given)}; it needs a row for each of {len(columns)} col_indices")
         if isinstance(values, Tensor) and not isinstance(col_indices, Tensor):
             pointers, columns = pointers.to(values.device), columns.to(values.device)
         return cls._of(*interop.of_compressed_rows(pointers, columns, values, shape), **options)
@@ -198,7 +200,7 @@ class SparseTensor(TensorLike[Pattern]):
     @classmethod
     def _of(cls, indices: Tensor | Pattern, values: Any, shape: Sequence[int], **options: Any) -> Self:
         """Call the constructor. The library's own takes a pattern as it is, and a subclass's gets its indices."""
-        if isinstance(indices, Pattern) and cls.__init__ is not SparseTensor.__init__:
+        if isinstance(indices, Pattern) and cls is not SparseTensor:
             return cls(indices.public_copy(), values, shape, **options)
         return cls(indices, values, shape, **options)
 

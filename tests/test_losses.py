@@ -256,3 +256,9 @@ A = SparseTensor([[0], [1]], [1.0], (2, 2))
 def test_errors(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_mean_whose_second_derivative_is_zero():
+    x, target = torch.randn(2, 3, 2)
+    second = torch.func.jacfwd(torch.func.jacfwd(lambda x: F.l1_loss(MaskedTensor(x, [True, False, True]), target)))
+    assert not second(x).any()

@@ -145,6 +145,7 @@ def test_huge_shapes_stay_sparse():
         (lambda t: SparseTensor.diags([[1, 2], [3, 4]], [0, 1]), "diagonal 1 has 2 values"),
         (lambda t: SparseTensor.diags([[1], [2]], [0, 0]), "offset of its own"),
         (lambda t: SparseTensor.from_csr([0, 2, 1], [0]), "must rise from 0"),
+        (lambda t: SparseTensor.from_csr([0, 1, 3], [1, 0, 2], [1.0, 2.0]), "each of 3 col_indices"),
         (lambda t: SparseTensor.from_csr([0, 1], [0], shape=(2, 2)), "describe 1 rows"),
         (lambda t: SparseTensor.from_csr([0, 1], [5], shape=(1, 2)), "out of range"),
         (lambda t: t.set_diagonal(torch.ones(2)), "must broadcast"),

@@ -1,5 +1,7 @@
 """The small functions and methods, and that none that `torch.masked` or `torch.Tensor` has is missing."""
 
+import inspect
+import typing
 from pathlib import Path
 
 import pytest
@@ -129,3 +131,10 @@ def test_pygho_names():
         assert torch.equal(t.catvalue(tarXs=[t, 2 * t], samesparse=True), torch.cat([t, t, 2 * t], -1))
         with pytest.raises(InputError, match="one of the two"):
             t.catvalue(t, tarXs=t)
+
+
+@pytest.mark.parametrize("kind", [SparseTensor, MaskedTensor])
+def test_no_annotation_names_a_method(kind):
+    """Annotations are evaluated late, when `bool`, `int` and `float` in a class's body are its methods."""
+    for name, method in inspect.getmembers(kind, lambda member: inspect.isfunction(member) or inspect.ismethod(member)):
+        assert "<function" not in repr(typing.get_type_hints(method)), name

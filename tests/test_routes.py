@@ -141,6 +141,11 @@ def test_indexed_rows_are_copied_in_runs(monkeypatch, dtype, dense):
     assert A[rows].to_dense().tolist() == [A.to_dense()[row].tolist() for row in rows.tolist()]
 
 
+def test_a_run_of_one_strided_value():
+    A = SparseTensor([[1], [1]], torch.full((1, 3), 2j, dtype=torch.complex128)[:, 0], (3, 3))
+    assert A[torch.tensor([1])].values.tolist() == [2j]
+
+
 def test_a_scatter_by_an_expanded_index_adds_whole_rows(routes):
     src = torch.randn(20_000, 16)
     torch_scatter_reduce(0, src, torch.randint(100, (20_000, 1)).expand_as(src), 100)

@@ -59,11 +59,12 @@ def _unrounded(task: Task, reduction: str) -> Task:
 
 
 def _averaged(plan: AnyPlan, sums: Tensor) -> Tensor:
-    """Divide each row of fresh sums by its number of terms, in place."""
+    """Divide each row of fresh sums by its number of terms: in place, unless a transform's tangents may forbid that."""
     if sums.dtype is torch.int64:
         sums = sums.to(widest_float(plan.device))
     key = ("divisors", sums.dtype, sums.ndim)
-    return sums.div_(plan.remember(key, lambda: spread(counts(plan).clamp_min(1).to(sums.dtype), sums.ndim)))
+    divisors = plan.remember(key, lambda: spread(counts(plan).clamp_min(1).to(sums.dtype), sums.ndim))
+    return sums / divisors if under_transform() else sums.div_(divisors)
 
 
 def _mean(plan: AnyPlan, task: Task, operands: Operands) -> Tensor:

@@ -65,7 +65,7 @@ class TensorLike[S: (Pattern, Mask)](WithTorchMethods[S]):
     def __getitem__(self, key: Any) -> Self:
         return parts.getitem(self, key)
 
-    def __len__(self) -> int:
+    def __len__(self) -> builtins.int:
         if not self.ndim:
             raise TypeError("a tensor without dims has no length")
         return self.shape[0]
@@ -90,17 +90,17 @@ class TensorLike[S: (Pattern, Mask)](WithTorchMethods[S]):
             raise InputError(f"a tensor of shape {list(self.shape)} is not one number; reduce it first")
         return self.to_dense()
 
-    def _is_unknown(self) -> bool:
+    def _is_unknown(self) -> builtins.bool:
         """Tell whether this is a single element that is masked out."""
         return self._is_masked and self.numel() == 1 and not self._structure.tensor.any()
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> builtins.bool:
         return builtins.bool(self._single())
 
-    def __float__(self) -> float:
+    def __float__(self) -> builtins.float:
         return builtins.float(self.item())
 
-    def __int__(self) -> int:
+    def __int__(self) -> builtins.int:
         return builtins.int(self.item())
 
     def __format__(self, specification: str) -> str:
@@ -132,7 +132,7 @@ class TensorLike[S: (Pattern, Mask)](WithTorchMethods[S]):
         """Return the tensor on a GPU."""
         return self.to(device)
 
-    def add(self, tarX: Any, samesparse: bool | None = None, *, alpha: complex = 1) -> Self:
+    def add(self, tarX: Any, samesparse: builtins.bool | None = None, *, alpha: complex = 1) -> Self:
         """Add on the union of the entries, as PygHO does, or add a number or plain tensor to each entry.
 
         `samesparse=True` also checks that both tensors have the same entries.
@@ -148,7 +148,7 @@ class TensorLike[S: (Pattern, Mask)](WithTorchMethods[S]):
     def catvalue(
         self,
         tarX: Self | Iterable[Self] | None = None,
-        samesparse: bool | None = None,
+        samesparse: builtins.bool | None = None,
         *,
         tarXs: Self | Iterable[Self] | None = None,
     ) -> Self:
@@ -168,7 +168,7 @@ class TensorLike[S: (Pattern, Mask)](WithTorchMethods[S]):
         )
         return joining.catvalue([self, *self._alike(others, samesparse)])
 
-    def _alike(self, others: list[Any], samesparse: bool | None) -> list[Any]:
+    def _alike(self, others: list[Any], samesparse: builtins.bool | None) -> list[Any]:
         """Check that tensors are of this kind and structural shape. With `samesparse`, put them on these entries."""
         structure = self._structure
         for other in others:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid._runtime import cache, footprint
+from pyhybrid._runtime.cache import Cache
 
 _ALIGNMENT = 16
 #: Beyond the caches' budget, a structure takes along this many times its own size: a model's plans, but not the
@@ -34,7 +35,7 @@ class Traveller:
     origin: Any = None
     #: Whether an entry in another's cache depends on this one.
     is_partner = False
-    _cache: cache.Cache | None = None
+    _cache: Cache | None = None
 
     @property
     def device(self) -> torch.device:
@@ -47,10 +48,10 @@ class Traveller:
         raise NotImplementedError
 
     @property
-    def cache(self) -> cache.Cache:
+    def cache(self) -> Cache:
         """Plans and structures derived from this one."""
         if self._cache is None:
-            self._cache = cache.Cache()
+            self._cache = Cache()
         return self._cache
 
     @property

@@ -106,12 +106,8 @@ def of_scipy(matrix: Any) -> Parts:
             f"expected a SciPy sparse array, got a {type(matrix).__name__}; use from_dense for a dense one"
         )
     if matrix.format == "csr" and matrix.ndim == 2:
-        # These two are only read, so they are copied only if torch cannot view them.
-        pointers, columns = (
-            torch.from_numpy(np.require(part, requirements=["C", "W"]))
-            for part in (matrix.indptr, matrix.indices[: matrix.nnz])
-        )
-        values = checks.tensor(matrix.data[: matrix.nnz], "the matrix")
+        parts = matrix.indptr, matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
+        pointers, columns, values = (checks.tensor(part, "the matrix") for part in parts)
         return of_compressed_rows(pointers, columns, values, matrix.shape)
     listed = matrix.tocoo()
     return torch.from_numpy(np.stack(listed.coords)), checks.tensor(listed.data, "the matrix"), listed.shape
@@ -142,7 +138,10 @@ def of_torch_sparse(matrix: Any) -> Parts:
 
 def to_torch_sparse(tensor: HybridTensor[Pattern]) -> Any:
     """Return a `torch_sparse.SparseTensor`."""
-    import torch_sparse
+    try:
+        import torch_sparse
+    except AttributeError as error:
+        raise ImportError("torch_sparse needs the set-up in the manual's page on conversions") from error
 
     (rows, columns), values = matrix_parts(tensor, "torch_sparse")
     return torch_sparse.SparseTensor(rows, None, columns, values, tensor._structure.shape, is_sorted=True)

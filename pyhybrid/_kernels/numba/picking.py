@@ -138,7 +138,8 @@ def _copy_runs(part: int, parts: int, source: Any, width: int, starts: Any, poin
 def take_runs(source: Tensor, starts: Tensor, pointers: Tensor, out: Tensor) -> None:
     """Copy runs of rows, without listing each."""
     if out.numel():
-        bits, target = (tensor.view(-1).view(_BITS[tensor.itemsize]) for tensor in (fused.flat(source), out))
+        # A single value counts as contiguous whatever its stride, which a view as another dtype refuses.
+        bits, target = (x.as_strided([x.numel()], [1]).view(_BITS[x.itemsize]) for x in (fused.flat(source), out))
         width = target.shape[0] // out.shape[0]
         _copy_runs(parts_for(target.shape[0] // 2 + 16 * starts.shape[0]), bits, width, starts, pointers, target)
 
