@@ -141,6 +141,18 @@ def test_indexed_rows_are_copied_in_runs(monkeypatch, dtype, dense):
     assert A[rows].to_dense().tolist() == [A.to_dense()[row].tolist() for row in rows.tolist()]
 
 
+@pytest.mark.parametrize("equation", ["ik,kj->ij", "bik,bkj->jbi", "kib,jkb->bij", "ikl,lkj->ji", "ikb,kj->ij"])
+def test_terms_are_counted_on_bits(monkeypatch, equation):
+    monkeypatch.setattr(gemm, "suits", lambda walk, task, _: task is gemm._PRODUCT_OF_MASKS)
+    sizes = {"b": 3, "i": 7, "j": 5, "k": 70, "l": 2}
+    masks = [torch.rand([sizes[label] for label in own]) < 0.1 for own in equation.split("->")[0].split(",")]
+    operands = [MaskedTensor(torch.randn(mask.shape), mask) for mask in masks]
+    counts = torch.einsum(equation, *[mask.float() for mask in masks])
+    mean = contract(equation, *operands, aggr="mean")
+    assert torch.equal(mean.mask, counts > 0)
+    oracle.close(mean.data * counts, torch.einsum(equation, *[operand.data for operand in operands]))
+
+
 def test_a_run_of_one_strided_value():
     A = SparseTensor([[1], [1]], torch.full((1, 3), 2j, dtype=torch.complex128)[:, 0], (3, 3))
     assert A[torch.tensor([1])].values.tolist() == [2j]

@@ -59,14 +59,31 @@ def counts(walk: Walk, task: Task, kernels: Kernels) -> Tensor | None:
     product = _PRODUCT_OF_MASKS
     if not suits(walk, product, kernels.fused):
         return None
-    masks = [grid.masks[leg.role] for leg in product.operands]
-    ones = [
-        torch.ones(walk.sizes[leg.role], dtype=torch.float32, device=walk.device)
-        if mask is None
-        else mask.view(torch.uint8).float()
-        for leg, mask in zip(product.operands, masks, strict=True)
-    ]
-    return _multiplied(walk, product, [values[:, None] for values in ones], kernels, torch.int64)
+    flags = []
+    for leg in product.operands:
+        mask = grid.masks[leg.role]
+        flags.append(torch.ones(walk.sizes[leg.role], dtype=torch.bool, device=walk.device) if mask is None else mask)
+    if kernels.name == "numba" and all(axis.strides[1] and axis.strides[2] for axis in grid.inner):
+        on_bits = functools.partial(_product_of_bits, kernels)
+        return _multiplied(walk, product, [one[:, None] for one in flags], kernels, torch.int64, on_bits)
+    return _multiplied(walk, product, [one.view(torch.uint8).float()[:, None] for one in flags], kernels, torch.int64)
+
+
+def _product_of_bits(
+    kernels: Kernels, left: Tensor, left_axes: list[int], right: Tensor, right_axes: list[int], kept: list[int]
+) -> Tensor:
+    """Do what `_product` does for booleans on the CPU, where both have every summed axis."""
+    sizes = dict(zip(left_axes + right_axes, left.shape + right.shape, strict=True))
+    batch = [axis for axis in kept if axis in left_axes and axis in right_axes]
+    summed = [axis for axis in left_axes if axis not in kept]
+    matrices, found = [], list(batch)
+    for flags, axes in ((left, left_axes), (right, right_axes)):
+        own = [axis for axis in kept if axis in axes and axis not in batch]
+        shape = [math.prod([sizes[axis] for axis in group]) for group in (batch, own, summed)]
+        matrices.append(flags.permute([axes.index(axis) for axis in batch + own + summed]).reshape(shape))
+        found += own
+    counted = kernels.rows.common_flags(*matrices)
+    return counted.view([sizes[axis] for axis in found]).permute([found.index(axis) for axis in kept])
 
 
 def _fills(walk: Walk, grid: Grid) -> list[float]:
@@ -114,7 +131,14 @@ def _unless(flag: Tensor, walk: Walk, grid: Grid) -> Walk:
     return dataclasses.replace(walk, grid=grid._replace(masks=tuple(masks)))
 
 
-def _multiplied(walk: Walk, task: Task, rows: list[Tensor], kernels: Kernels, dtype: torch.dtype) -> Tensor:
+def _multiplied(
+    walk: Walk,
+    task: Task,
+    rows: list[Tensor],
+    kernels: Kernels,
+    dtype: torch.dtype,
+    product: Callable[..., Tensor] | None = None,
+) -> Tensor:
     """Multiply the factors' rows, which hold zeros as padding."""
     grid, (result,) = walk.grid, task.results
     assert grid is not None and task.factors is not None  # noqa: PT018
@@ -127,7 +151,7 @@ def _multiplied(walk: Walk, task: Task, rows: list[Tensor], kernels: Kernels, dt
     own = _own_sizes(task, result)
     kept = [*range(len(grid.outer)), *(count + n for n in range(2) if own[n] > 1)]
     with torch.autocast(walk.device.type, enabled=False):
-        out = _product(*left, *right, kept)
+        out = (product or _product)(*left, *right, kept)
     out, mask = kernels.rows.contiguous(out).to(dtype), _padding(walk, grid, task.role)
     if mask is not None:
         out = _zeroed(out.view(walk.rows, -1), mask, kernels)

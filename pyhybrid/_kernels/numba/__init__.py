@@ -1,6 +1,7 @@
 """Fused, vectorised and threaded CPU kernels, compiled by Numba."""
 
 from pyhybrid._kernels.numba import matrices
+from pyhybrid._kernels.numba.bits import common_flags
 from pyhybrid._kernels.numba.coordinates import combined, compress, equal, narrowed, owners, sorted_rows, split, survey
 from pyhybrid._kernels.numba.picking import between, ranges, spans, take, take_runs, within
 from pyhybrid._kernels.numba.reaching import path_counts, reached
@@ -13,6 +14,7 @@ from pyhybrid._kernels.numba.triangles import triangles
 __all__ = [
     "between",
     "combined",
+    "common_flags",
     "compress",
     "contiguous",
     "equal",

@@ -8,10 +8,19 @@ In a *wide* sweep the lanes are channels, and a block of them is reduced in regi
 from pyhybrid._kernels.expression import NARROW, Node, ordered
 from pyhybrid._kernels.numba.row_loop import PIECE, Row, Term
 from pyhybrid._kernels.numba.simd import Buffer, Code, Extent, Lanes
-from pyhybrid._kernels.numba.task_code import REGISTERS, Channels, Heads, Place, TaskCode, Vector, combined, joined
+from pyhybrid._kernels.numba.task_code import (
+    REGISTERS,
+    SLOW,
+    Channels,
+    Heads,
+    Place,
+    TaskCode,
+    Vector,
+    combined,
+    joined,
+)
 from pyhybrid._kernels.task import SHARED, Task, neutral
 
-_SLOW = frozenset({"sum", "divide", "sqrt", "exp", "expm1", "log", "sin", "cos", "tanh", "erf"})
 #: How many terms ahead a narrow sweep fetches rows, and how many bytes a wide one, whose terms take less time.
 _TERMS_AHEAD, _BYTES_AHEAD = 4, 4096
 _CACHE_LINE = 64
@@ -145,7 +154,7 @@ def _worth_keeping(wide_roots: list[Node]) -> list[Node]:
     """Return the narrow nodes that wide results use, and that are slow to compute."""
     slow: set[Node] = set()
     for node in ordered(wide_roots):
-        if node.operation in _SLOW or not slow.isdisjoint(node.arguments):
+        if node.operation in SLOW or node.operation in ("sum", "divide") or not slow.isdisjoint(node.arguments):
             slow.add(node)
     reached = ordered(wide_roots, lambda node: node.axis == NARROW)
     return [node for node in reached if node.axis == NARROW and node in slow]

@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
+from pyhybrid._kernels.numba.bits import bit_count
 from pyhybrid._kernels.numba.buffers import INT64, address, length, prefetch
 from pyhybrid._kernels.numba.launch import CPU, Kernel, balanced, empty, parts_for
 from pyhybrid._kernels.stream import Adjacency
@@ -26,11 +27,6 @@ def _lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, signature, values: builder.cttz(
         values[0], ir.IntType(1)(1)
     )
-
-
-@intrinsic
-def _bit_count(_: Any, bits: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, signature, values: builder.ctpop(values[0])
 
 
 @intrinsic
@@ -147,7 +143,7 @@ def _reach(
                     else:
                         mask, marks[word] = marks[word], 0
                     if columns is None:
-                        slot += _bit_count(mask)
+                        slot += bit_count(mask)
                     else:
                         slot = _list_bits(columns, slot, 64 * (word - base), mask)
         counts[row + 1] = slot - first

@@ -54,7 +54,7 @@ _FEWEST_FOR_CHAINS = 16
 def _shape_of_loop(walk: Walk, task: Task) -> _Loop:
     if not task.is_scalar:
         return _PLAIN
-    direction = scalar_rows.direction_of(walk)
+    direction = scalar_rows.direction_of(walk, task)
     if direction is not None:
         return _Loop(PIECE if direction.along_rows else _PIECE_IN_LANES, direction)
     return _IN_CHAINS if walk.grid is None and walk.terms >= _FEWEST_FOR_CHAINS * walk.rows else _PLAIN

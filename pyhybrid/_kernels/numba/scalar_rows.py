@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from pyhybrid._kernels.expression import Node
+from pyhybrid._kernels.expression import Node, ordered
 from pyhybrid._kernels.numba import machine_code
 from pyhybrid._kernels.numba.row_loop import Candidates, Items, RowLoop, Term, entry_of, locate
 from pyhybrid._kernels.numba.simd import BIT, INT32, INT64, Buffer, Code, Lanes, Variable, element_of
-from pyhybrid._kernels.numba.task_code import Place, TaskCode, Vector, combined, joined
-from pyhybrid._kernels.task import SHARED, Task, neutral
+from pyhybrid._kernels.numba.task_code import SLOW, Place, TaskCode, Vector, combined, joined
+from pyhybrid._kernels.task import SHARED, Task, neutral, per_task
 from pyhybrid._kernels.walk import Axis, Walk
 
 
@@ -25,11 +25,20 @@ class Direction(NamedTuple):
     strides: tuple[int, ...] = ()
 
 
-def direction_of(walk: Walk) -> Direction | None:
-    """Return how to spread a walk over the lanes, if there is a way. The processor needs masks for every load."""
-    if not machine_code.has_feature("avx512bw"):
-        return None
+@per_task
+def _lanes_pay(task: Task, is_regular: bool) -> bool:
+    """With AVX2 alone, masks and gathers cost so much that they pay only on regular axes, or for slow operations."""
+    if machine_code.has_feature("avx512bw"):
+        return True
+    is_slow = any(node.operation in SLOW for node in ordered(task.roots))
+    return machine_code.has_feature("avx2") and (is_regular or is_slow)
+
+
+def direction_of(walk: Walk, task: Task) -> Direction | None:
+    """Return how to spread a walk over the lanes, if there is a way that pays."""
     grid = walk.grid
+    if not _lanes_pay(task, grid is not None):
+        return None
     if grid is None:
         # With a few terms in most rows, a step for each beats a masked step and a sum over its lanes for each row.
         return Direction(walk.longest <= 3 or (walk.longest <= 32 and walk.terms <= 2 * walk.rows))

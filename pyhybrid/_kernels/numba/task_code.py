@@ -18,6 +18,8 @@ from pyhybrid._kernels.task import NUMBER, Leg, Task
 REGISTERS = 8
 # A sum over channels keeps this many registers in flight.
 _SUM_REGISTERS = 4
+#: The operations that take many times as long as a load.
+SLOW = frozenset({"sqrt", "exp", "expm1", "log", "sin", "cos", "tanh", "erf"})
 
 
 def lanes_for(dtype: torch.dtype) -> int:
