@@ -161,3 +161,14 @@ def test_an_exported_program_holds_a_compact_pattern(strict, tmp_path):
 def test_a_small_slice_does_not_keep_its_parent(key):
     part = sample(100, 100)[0][key]._structure
     assert part.compact.stored.untyped_storage().nbytes() <= 8 * part.rows[0]
+
+
+@pytest.mark.parametrize("shape", [(9, 7), (6, 4, 5)])
+@pytest.mark.parametrize("grad", [False, True])
+def test_flips_subsets_and_joins(as_if_large, shape, grad):
+    dense = (torch.randn(shape) * (torch.rand(shape) < 0.4)).requires_grad_(grad)
+    for call in (lambda t: t.flip(0), torch.triu, lambda t: torch.cat([t, t.flip(0)])):
+        found, expected = call(SparseTensor.from_dense(dense)).to_dense(), call(dense)
+        assert torch.equal(found, expected)
+        if grad:
+            assert torch.equal(*[torch.autograd.grad(out.square().sum(), dense)[0] for out in (found, expected)])

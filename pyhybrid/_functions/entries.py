@@ -14,6 +14,7 @@ from pyhybrid._engine.remembering import derived
 from pyhybrid._functions import fills, shapes
 from pyhybrid._functions.broadcasting import values_on
 from pyhybrid._functions.reductions import reduced
+from pyhybrid._planning import keys
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes, unwrapped
 from pyhybrid._tensor.base import Hybrid, HybridTensor, as_plain
@@ -30,7 +31,7 @@ class _Subset(NamedTuple):
 
 def _subset(pattern: Pattern, flags: Tensor) -> _Subset:
     rows = unwrapped(flags).expand(pattern.rows).nonzero()[:, 0]
-    return _Subset(Pattern(pattern.tensor.index_select(1, rows), pattern.shape), rows)
+    return _Subset(Pattern.around(keys.reordered(pattern.narrow, rows), pattern.shape), rows)
 
 
 def _on_subset[H: Hybrid](tensor: H, subset: _Subset) -> H:

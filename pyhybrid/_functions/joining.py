@@ -18,7 +18,7 @@ from pyhybrid._kernels.torch.index import pointers_of
 from pyhybrid._planning import compact, keys
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.modes import outside_modes, tracing
+from pyhybrid._runtime.modes import is_watched, outside_modes, tracing
 from pyhybrid._tensor import metadata
 from pyhybrid._tensor.base import Hybrid, HybridTensor, leading
 from pyhybrid._tensor.metadata import Members
@@ -157,8 +157,17 @@ def _along_sparse_dim[H: Hybrid](parts: list[H], dim: int, new: bool) -> _Conten
         pattern, order = built(lambda: _entries(sources, dim, new))
     if all(part._values is None for part in parts):
         return pattern, None
-    values = torch.cat([part._stored() for part in parts])
+    values = _rows_end_to_end([part._stored() for part in parts])
     return pattern, values if order is None else take_rows(values, order)
+
+
+def _rows_end_to_end(parts: list[Tensor]) -> Tensor:
+    """Join values along their rows: in the library's own memory, which is faster to fill, if autograd allows."""
+    first = parts[0]
+    if any(is_watched(part) or part.dtype is not first.dtype or type(part) is not Tensor for part in parts):
+        return torch.cat(parts)
+    shape = (sum([part.shape[0] for part in parts]), *first.shape[1:])
+    return torch.cat(parts, out=memory.empty(shape, first.dtype, first.device))
 
 
 def _with_members[H: Hybrid](result: H, parts: list[H], side_by_side: Callable[[list[Tensor]], Tensor]) -> H:

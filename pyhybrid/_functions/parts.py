@@ -12,7 +12,7 @@ from torch import Tensor
 from pyhybrid import checks
 from pyhybrid._engine.remembering import built, derived
 from pyhybrid._functions import indexing, shapes
-from pyhybrid._planning import keys
+from pyhybrid._planning import keys, selection
 from pyhybrid._planning.structures import Mask, Pattern
 from pyhybrid._runtime.modes import outside_modes
 from pyhybrid._tensor.base import Hybrid, HybridTensor
@@ -134,8 +134,10 @@ def _flipped_mask(mask: Mask, dims: tuple[int, ...]) -> Mask:
     return Mask.around(mask.tensor.flip(dims))
 
 
-def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> tuple[Pattern, Tensor]:
+def _flipped(pattern: Pattern, dims: tuple[int, ...]) -> tuple[Pattern, Tensor | selection.Spans]:
     """Return the reversed pattern, and the order of the entries in it."""
+    if dims == (0,) and pattern.has_pointers:
+        return selection.taken(pattern, dims, [torch.arange(pattern.shape[0] - 1, -1, -1, device=pattern.device)], 0)
     columns = [pattern.shape[dim] - 1 - column if dim in dims else column for dim, column in enumerate(pattern.tensor)]
     # Entries that agree up to the last reversed dim are in order already.
     count = dims[-1] + 1

@@ -14,7 +14,7 @@ from pyhybrid._kernels.torch.index import pointers_of
 from pyhybrid._planning import joins, keys
 from pyhybrid._planning.structures import Pattern
 from pyhybrid._runtime import memory
-from pyhybrid._runtime.modes import has_derivative, tracing, under_transform
+from pyhybrid._runtime.modes import is_watched
 
 Shape = tuple[int, ...]
 
@@ -45,8 +45,7 @@ class Spans(NamedTuple):
     def of_rows(self, values: Tensor) -> Tensor | None:
         """Return these rows of the values, if they can be copied a run at a time, where torch does not see it."""
         kernels = kernels_for(values.device)
-        is_watched = tracing() or under_transform() or has_derivative(values)
-        if is_watched or not kernels.streams or memory.flaw_for_kernels(values):
+        if is_watched(values) or not kernels.streams or memory.flaw_for_kernels(values):
             return None
         picked = memory.empty((self.total, *values.shape[1:]), values.dtype, values.device)
         kernels.keys.take_runs(values.detach(), self.starts, self.pointers, picked)

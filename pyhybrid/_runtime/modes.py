@@ -80,6 +80,11 @@ def has_derivative(values: torch.Tensor) -> bool:
     return private.forward_mode_active() and forward_ad.unpack_dual(values).tangent is not None
 
 
+def is_watched(values: torch.Tensor) -> bool:
+    """Tell whether autograd, a transform or a tracer must see what is done with a tensor."""
+    return tracing() or under_transform() or has_derivative(values)
+
+
 def outside_modes[T](build: Callable[..., T], *arguments: Any) -> T:
     """Call `build` so that the tensors it makes stay usable outside the current mode or transform."""
     if not (tracing() or torch.is_inference_mode_enabled() or private.transforms_active()):

@@ -106,8 +106,12 @@ def of_scipy(matrix: Any) -> Parts:
             f"expected a SciPy sparse array, got a {type(matrix).__name__}; use from_dense for a dense one"
         )
     if matrix.format == "csr" and matrix.ndim == 2:
-        parts = matrix.indptr, matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
-        pointers, columns, values = (checks.tensor(part, "the matrix") for part in parts)
+        # These two are only read, so they are copied only if torch cannot view them.
+        pointers, columns = (
+            torch.from_numpy(np.require(part, requirements=["W"]).ravel())
+            for part in (matrix.indptr, matrix.indices[: matrix.nnz])
+        )
+        values = checks.tensor(matrix.data[: matrix.nnz], "the matrix")
         return of_compressed_rows(pointers, columns, values, matrix.shape)
     listed = matrix.tocoo()
     return torch.from_numpy(np.stack(listed.coords)), checks.tensor(listed.data, "the matrix"), listed.shape

@@ -20,7 +20,7 @@ from pyhybrid._planning.equations import letters
 from pyhybrid._planning.plan import FEWEST_TO_STREAM, ListedPlan, Plan
 from pyhybrid._planning.structures import Full, Pattern
 from pyhybrid._runtime import cache, memory, private
-from pyhybrid._runtime.modes import has_derivative, tracing, under_transform
+from pyhybrid._runtime.modes import is_watched, tracing
 from pyhybrid.checks import InputError
 from pyhybrid.sparse import coalesced
 
@@ -65,7 +65,7 @@ def _borrowing(src: Tensor, ind: Tensor, size: int | None) -> Plan | None:
 
     Checking an index takes less time than copying it, or than comparing it with a copy.
     """
-    if tracing() or under_transform() or has_derivative(src) or not (src.is_cpu and ind.is_cpu):
+    if is_watched(src) or not (src.is_cpu and ind.is_cpu):
         return None
     kernels, count = kernels_for(ind.device), len(ind)
     is_streamed = kernels.streams and count >= FEWEST_TO_STREAM and src.numel() <= WIDEST * count
