@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyhybrid._kernels import choice, fused
-from pyhybrid._kernels.expression import ordered
+from pyhybrid._kernels.expression import NARROW, ordered
 from pyhybrid._kernels.numba import machine_code, scalar_rows, vector_row
 from pyhybrid._kernels.numba.expression_row import CHAINS, ExpressionRow
 from pyhybrid._kernels.numba.launch import CHECKED, pack, parts_for, run
@@ -57,7 +57,9 @@ def _shape_of_loop(walk: Walk, task: Task) -> _Loop:
     direction = scalar_rows.direction_of(walk, task)
     if direction is not None:
         return _Loop(PIECE if direction.along_rows else _PIECE_IN_LANES, direction)
-    return _IN_CHAINS if walk.grid is None and walk.terms >= _FEWEST_FOR_CHAINS * walk.rows else _PLAIN
+    is_long = walk.grid is None and walk.terms >= _FEWEST_FOR_CHAINS * walk.rows
+    # A wide sweep has one running result, and room for the values of `PIECE` terms.
+    return _IN_CHAINS if is_long and all(leg.axis == NARROW for leg in task.results) else _PLAIN
 
 
 @per_task
