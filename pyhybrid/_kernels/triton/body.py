@@ -84,7 +84,7 @@ class Body:
 
     def shape(self, channels: int) -> tuple[int, ...]:
         """Return that of a whole tile."""
-        return channels, self.tiling.heads.width, self.tiling.tile_terms, self.tiling.rows
+        return self.tiling.rows, self.tiling.tile_terms, self.tiling.heads.width, channels
 
     def _place(self, leg: Leg, row: str, heads: Block, channels: Block, component: int) -> tuple[str, list[str | None]]:
         """Return the expression for a tile's offsets in a tensor, and the conditions for them to be in a row."""

@@ -122,9 +122,9 @@ class _Tile(Scope[str]):
         # The order of a sum of more than two depends on how the compiler lays the tile out.
         shape = self.body.shape(self._summed_width(axis))
         levels = shape[CHANNELS].bit_length() - 1
-        in_pairs = (2,) * levels + shape[CHANNELS + 1 :]
+        in_pairs = shape[:CHANNELS] + (2,) * levels
         tile = self.named(f"tl.reshape(tl.broadcast_to({tile}, {shape}), {in_pairs})")
-        for dim in reversed(range(levels)):
+        for dim in reversed(range(CHANNELS, CHANNELS + levels)):
             tile = self.named(f"tl.sum({tile}, {dim}, keep_dims=True)")
         # A narrow tile that is reshaped loses its layout, and its users would fetch theirs through shared memory. So
         # the sum goes back to all channels, and a max picks it.

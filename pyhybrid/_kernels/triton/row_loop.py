@@ -81,7 +81,7 @@ class RowLoop:
             self.target = self._loaded("listed_rows", item, self.is_written)
         self._reached = None
         if task.reduction in ("max", "min") and set(self._form.masked) - {task.role}:
-            self._reached = named(filled(False, torch.bool, (1, 1, self._tiling.tile_terms, self._tiling.rows)))
+            self._reached = named(filled(False, torch.bool, (self._tiling.rows, self._tiling.tile_terms, 1, 1)))
 
     def _loaded(self, array: str, position: str, condition: str) -> str:
         writer = self._writer

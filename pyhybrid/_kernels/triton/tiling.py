@@ -1,4 +1,4 @@
-"""Spreads a task over a GPU's programs. A tile is `[channels, heads, terms, rows]`, and a step takes one or a few.
+"""Spreads a task over a GPU's programs. A tile is `[rows, terms, heads, channels]`, and a step takes one or a few.
 
 A program is one warp unless its rows are very long or wide. So it waits for no other warp's rows.
 The sizes follow from the H100's registers and latencies, and from the compiled code. None was timed on a GPU.

@@ -13,9 +13,9 @@ TYPES = {
     torch.float32: "tl.float32",
     torch.float64: "tl.float64",
 }
-#: The dims of a tile. Triton gives neighbouring lanes the first dims, unless it sees that another is contiguous. In
+#: The dims of a tile. Triton gives neighbouring lanes the last dims, unless it sees that another is contiguous. In
 #: this order, strided loads are laid out as contiguous ones are, and neighbouring lanes read from the same row.
-CHANNELS, HEADS, TERMS, ROWS = range(4)
+ROWS, TERMS, HEADS, CHANNELS = range(4)
 
 
 class Writer:
