@@ -17,7 +17,7 @@ from pyhybrid._functions.reductions import reduced
 from pyhybrid._kernels.task import accumulator
 from pyhybrid._planning.equations import letters, without
 from pyhybrid._runtime.precision import widest_float
-from pyhybrid._tensor.base import HybridTensor
+from pyhybrid._tensor.base import HybridTensor, as_plain
 from pyhybrid.checks import InputError
 
 Dims = tuple[int, ...]
@@ -38,7 +38,7 @@ def _floats(tensor: HybridTensor[Any]) -> tuple[Any, torch.dtype]:
 
 
 def _plain(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else result.to_dense()
+    return as_plain(result)
 
 
 def _finished(sums: Any, function: Callable[[Tensor], Tensor], dims: Dims, keepdim: bool) -> Any:

@@ -97,7 +97,7 @@ def _bound(item: int | slice, size: int) -> Bound:
 def taken(
     pattern: Pattern, dims: Sequence[int], indices: Sequence[Tensor], place: int
 ) -> tuple[Pattern, Tensor | Spans]:
-    """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the same as `sliced`."""
+    """Apply index tensors of one shape, which takes the `place` of their `dims`. Return the pattern and its entries."""
     device, shape = pattern.device, pattern.shape
     wanted = tuple(indices[0].shape)
     count = math.prod(wanted)
